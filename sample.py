@@ -1,0 +1,158 @@
+"""Sample a group of completions for each prompt, from one copy of that prompt's keys and values.
+
+Axes: B prompts, G samples a prompt, L rows still writing, S prompt tokens, T new tokens,
+K key/value heads, R query heads for each of those, D head size, V vocabulary.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from tqdm import tqdm
+
+import lora
+from model import Transformer
+from shared_prompt import Ids, Prefix, pack_prompts, prefill
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    stop_ids: Collection[int] = ()
+    group: int = 1
+    temperature: float = 1.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = 0
+    presence_penalty: float = 0.0
+
+
+@dataclass
+class Completion:
+    ids: Ids  # with the stop token, if it wrote one
+    stopped: bool
+
+
+def pick(logits: Tensor, uniforms: Tensor, how: Sampling) -> Tensor:
+    """One token for each row of (L, V) logits, by inverting its CDF at a uniform number."""
+    if how.temperature == 0:
+        return logits.argmax(dim=-1)
+    probabilities = (logits / how.temperature).softmax(dim=-1)
+    order = None
+    if how.top_k or how.top_p < 1:
+        probabilities, order = probabilities.topk(min(how.top_k or logits.size(1), logits.size(1)))
+        before = probabilities.cumsum(dim=-1) - probabilities
+        probabilities = probabilities * (before < how.top_p * probabilities.sum(-1, keepdim=True))
+    cdf = probabilities.cumsum(dim=-1)
+    # 1 - u is above zero, so a token of no probability is never picked.
+    index = torch.searchsorted(cdf, (1 - uniforms[:, None]) * cdf[:, -1:])
+    index = index.clamp_(max=cdf.size(1) - 1)  # NaN logits: leave them for the loss to report
+    return (index if order is None else order.gather(1, index))[:, 0]
+
+
+class GroupCache:
+    """Keys and values while decoding: a prompt's once, and each sample's own beside them."""
+
+    def __init__(self, prefixes: Sequence[Prefix], group: int, max_tokens: int) -> None:
+        first = prefixes[0].cache[0][0]
+        _, kv_heads, size = first.shape
+        self.prompt, self.own = [], []
+        for layer in zip(*(prefix.cache for prefix in prefixes), strict=True):
+            padded = [pad_sequence(list(x), batch_first=True) for x in zip(*layer, strict=True)]
+            self.prompt.append([x.transpose(1, 2).contiguous() for x in padded])  # (B, K, S, D)
+            self.own.append(first.new_zeros(2, len(prefixes), kv_heads, group, max_tokens, size))
+        lengths = torch.tensor([len(prefix) for prefix in prefixes], device=first.device)
+        padding = torch.arange(int(lengths.max()), device=first.device) >= lengths[:, None]
+        self.bias = torch.where(padding, -torch.inf, 0.0).to(first.dtype)[:, None, None]
+        rows = torch.arange(len(prefixes) * group, device=first.device)
+        self.prompt_of, self.sample_of = rows // group, rows % group  # (L,)
+        self.group, self.time = group, 0
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        (keys, values), own = self.prompt[layer], self.own[layer][..., : self.time + 1, :]
+        prompts, kv_heads, length, size = keys.shape
+        live = (self.prompt_of, slice(None), self.sample_of)
+        own[0, ..., -1, :][live], own[1, ..., -1, :][live] = k, v
+        queries = q.new_zeros(prompts, kv_heads, self.group, q.size(1) // kv_heads, size)
+        queries[live] = q.unflatten(1, (kv_heads, -1)) * size**-0.5  # (B, K, G, R, D)
+        # A group's queries meet their prompt in one product, and their own tokens in another.
+        on_prompt = (queries.flatten(2, 3) @ keys.mT).add_(self.bias)  # (B, K, G * R, S)
+        on_own = (queries @ own[0].mT).flatten(2, 3)  # (B, K, G * R, T)
+        weights = torch.cat([on_prompt, on_own], dim=-1).softmax(dim=-1)
+        mixed = (weights[..., :length] @ values).view(queries.shape)
+        mixed += weights[..., length:].unflatten(2, (self.group, -1)) @ own[1]
+        return mixed[live].flatten(1, 2)  # (L, H, D)
+
+    def keep(self, rows: Tensor) -> None:
+        """Drop finished rows. Finished prompts are copied out only when they are half of all."""
+        self.prompt_of, self.sample_of = self.prompt_of[rows], self.sample_of[rows]
+        prompts, renumbered = self.prompt_of.unique(return_inverse=True)
+        if 2 * len(prompts) <= len(self.bias):
+            for layer, own in enumerate(self.own):
+                self.prompt[layer] = [x[prompts] for x in self.prompt[layer]]
+                self.own[layer] = own[:, prompts]
+            self.bias, self.prompt_of = self.bias[prompts], renumbered
+
+
+@torch.inference_mode()
+def decode(
+    model: Transformer, prefixes: Sequence[Prefix], seeds: Sequence[int], how: Sampling
+) -> list[list[Completion]]:
+    """A group for each prefix. Its random numbers come from its own seed, whatever the batch."""
+    device, group = model.device, how.group
+    generators = (torch.Generator().manual_seed(seed) for seed in seeds)
+    uniforms = torch.cat([torch.rand(group, how.max_tokens, generator=g) for g in generators])
+    uniforms = uniforms.to(device)  # (B * G, T)
+    cache = GroupCache(prefixes, group, how.max_tokens)
+    starts = torch.tensor([[prefix.last, len(prefix)] for prefix in prefixes], device=device)
+    tokens, positions = starts.repeat_interleave(group, dim=0).T
+    stop_ids = torch.tensor(list(how.stop_ids), dtype=torch.long, device=device)
+    written = torch.full(uniforms.shape, -1, device=device)
+    live = torch.arange(len(written), device=device)
+    with lora.merged(model):
+        for time in range(how.max_tokens):
+            cache.time = time
+            hidden, _ = model.run(tokens, positions[live] + time, cache.attend)
+            logits = model.lm_head(hidden).float()  # (L, V)
+            if how.presence_penalty:
+                seen = written[live, :time]
+                logits.scatter_(1, seen, logits.gather(1, seen) - how.presence_penalty)
+            written[live, time] = tokens = pick(logits, uniforms[live, time], how)
+            going = ~torch.isin(tokens, stop_ids)
+            if not going.all():
+                tokens, live = tokens[going], live[going]
+                if len(live) == 0:
+                    break
+                cache.keep(going)
+    rows = [[token for token in row if token >= 0] for row in written.tolist()]
+    completions = [Completion(ids, ids[-1] in how.stop_ids) for ids in rows]
+    return [completions[start : start + group] for start in range(0, len(completions), group)]
+
+
+@torch.no_grad()
+def sample(
+    model: Transformer,
+    prompts: Sequence[Ids],
+    seeds: Sequence[int],
+    how: Sampling,
+    batch_tokens: int,
+    cache_tokens: int,
+    ready: Sequence[Prefix] = (),
+) -> list[list[Completion]]:
+    """Prefill `batch_tokens` and decode `cache_tokens` at a time.
+
+    `ready` holds the prefixes of the first prompts, if the caller has already computed them.
+    """
+    padded = max(map(len, prompts), default=0) + how.group * how.max_tokens
+    count = max(1, cache_tokens // padded)
+    groups = []
+    starts = range(0, len(prompts), count)
+    for start in tqdm(starts, "sampling", leave=False, delay=1, disable=len(starts) < 2):
+        part = slice(start, start + count)
+        prefixes = list(ready[part])
+        rest = prompts[part][len(prefixes) :]
+        for piece in pack_prompts(rest, batch_tokens):
+            prefixes += prefill(model, rest[piece])
+        groups += decode(model, prefixes, seeds[part], how)
+    return groups

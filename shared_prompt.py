@@ -1,0 +1,156 @@
+"""Run a prompt once, then run any number of continuations against its keys and values.
+
+Sampling, SFT, the update, the reference and the local judges all go through `prefill`. Gradients
+flow back through the shared keys and values, and equal those of one full row per continuation.
+
+Axes: N continuation tokens, S prompt tokens, C channels, K key/value heads, D head size.
+"""
+
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise, takewhile
+
+import torch
+from torch import Tensor
+
+from attention import causal_attention
+from model import KeysValues, Transformer, linear
+
+Ids = list[int]
+LOGIT_ROWS = 128  # tokens that reach the vocabulary at a time
+
+
+@dataclass
+class Prefix:
+    """A computed prompt. Its last token is held back, to be each continuation's first input."""
+
+    cache: list[KeysValues]  # for each layer, (S, K, D) twice
+    last: int
+
+    def __len__(self) -> int:
+        return len(self.cache[0][0])
+
+
+@dataclass
+class Scores:
+    """What a model makes of each continuation token, all continuations end to end."""
+
+    logprobs: Tensor  # (N,)
+    entropies: Tensor  # (N,), no gradient
+    hidden: Tensor  # (N, C), the state that predicted the token
+    lengths: list[int]
+
+
+def lay_out(model: Transformer, runs: list[Ids], starts: list[int]) -> tuple[Tensor, Tensor]:
+    """The ids and positions of several runs of tokens, end to end."""
+    ids = [token for run in runs for token in run]
+    positions = [
+        start + i for run, start in zip(runs, starts, strict=True) for i in range(len(run))
+    ]
+    return torch.tensor(ids, device=model.device), torch.tensor(positions, device=model.device)
+
+
+def common_length(a: Ids, b: Ids) -> int:
+    """How much of b can be taken from a, leaving b one token of its own at least."""
+    return len(list(takewhile(bool, map(operator.eq, a, b[:-1]))))
+
+
+def shared_lengths(prompts: Sequence[Ids]) -> list[int]:
+    return [0] + [common_length(a[:-1], b[:-1]) for a, b in pairwise(prompts)]
+
+
+def prefill(model: Transformer, prompts: Sequence[Ids]) -> list[Prefix]:
+    """Compute prompts of two tokens or more. What one shares with the one before is not redone."""
+    shared = shared_lengths(prompts)
+    fresh = [prompt[count:-1] for prompt, count in zip(prompts, shared, strict=True)]
+    lengths = [len(run) for run in fresh]
+
+    def whole(packed: Tensor) -> list[Tensor]:
+        """Each prompt's keys (or values): the part that it borrows, then its own."""
+        runs: list[Tensor] = []
+        for own, count in zip(packed.split(lengths), shared, strict=True):
+            runs.append(torch.cat([runs[-1][:count], own]) if count else own)
+        return runs
+
+    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        mixed = list(map(causal_attention, q.split(lengths), whole(k), whole(v)))
+        return torch.cat(mixed) if len(mixed) > 1 else mixed[0]
+
+    _, cache = model.run(*lay_out(model, fresh, shared), attend, keys_only=True)
+    layers = [list(zip(whole(k), whole(v), strict=True)) for k, v in cache]
+    return [Prefix([layer[i] for layer in layers], prompt[-1]) for i, prompt in enumerate(prompts)]
+
+
+def hidden_states(
+    model: Transformer, prefixes: Sequence[Prefix], groups: Sequence[Sequence[Ids]]
+) -> Tensor:
+    """(N, C): the state that predicts each token of each prefix's group of continuations."""
+    pairs = [(prefix, ids) for prefix, group in zip(prefixes, groups, strict=True) for ids in group]
+    inputs = [[prefix.last, *ids[:-1]] for prefix, ids in pairs]
+    lengths = [len(run) for run in inputs]
+
+    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        mixed = []
+        for (prefix, _), *own in zip(pairs, *(x.split(lengths) for x in (q, k, v)), strict=True):
+            keys, values = map(torch.cat, zip(prefix.cache[layer], own[1:], strict=True))
+            mixed.append(causal_attention(own[0], keys, values))
+        return torch.cat(mixed)
+
+    return model.run(*lay_out(model, inputs, [len(prefix) for prefix, _ in pairs]), attend)[0]
+
+
+def score(
+    model: Transformer,
+    prefixes: Sequence[Prefix],
+    groups: Sequence[Sequence[Ids]],
+    temperature: float = 1.0,
+) -> Scores:
+    """Log-probabilities of each prefix's continuations, without ever holding all their logits."""
+    hidden = hidden_states(model, prefixes, groups)
+    continuations = [ids for group in groups for ids in group]
+    targets = torch.tensor([token for ids in continuations for token in ids], device=model.device)
+    head = model.lm_head.weight
+    logprobs, entropies = [], []
+    for states, wanted in zip(hidden.split(LOGIT_ROWS), targets.split(LOGIT_ROWS), strict=True):
+        with torch.no_grad():
+            everything = linear(states, head).float().div_(temperature).log_softmax(dim=-1)
+            chosen = everything.gather(1, wanted[:, None])[:, 0]
+            probabilities = everything.exp()
+            entropies.append(-everything.mul_(probabilities).sum(dim=-1))
+        if states.requires_grad:
+            # The head is frozen, so d logprob / d state is known now and the logits can go.
+            slope = (head[wanted] - probabilities.to(head.dtype) @ head) / temperature
+            chosen = chosen + ((states - states.detach()) * slope).sum(dim=-1)
+        logprobs.append(chosen)
+    lengths = [len(ids) for ids in continuations]
+    return Scores(torch.cat(logprobs), torch.cat(entropies), hidden, lengths)
+
+
+def pack_prompts(prompts: Sequence[Ids], budget: int, extra: Sequence[int] = ()) -> Iterator[slice]:
+    """Runs of prompts that take `budget` tokens or fewer, with each one's `extra`. One may be more."""
+    start = total = 0
+    for index, (prompt, shared) in enumerate(zip(prompts, shared_lengths(prompts), strict=False)):
+        size = len(prompt) + (extra[index] if extra else 0)
+        if index > start and total + size - shared > budget:
+            yield slice(start, index)
+            start, total = index, 0
+        total += size - shared if index > start else size
+    if prompts:
+        yield slice(start, len(prompts))
+
+
+@torch.no_grad()
+def score_each(
+    model: Transformer, prompts: Sequence[Ids], groups: Sequence[Sequence[Ids]], budget: int
+) -> Iterator[Scores]:
+    """The scores of one continuation after another, computed about `budget` tokens at a time."""
+    prompts = [prompt for prompt, group in zip(prompts, groups, strict=True) if group]
+    groups = [group for group in groups if group]
+    for part in pack_prompts(prompts, budget, [sum(map(len, group)) for group in groups]):
+        scores = score(model, prefill(model, prompts[part]), groups[part])
+        columns = (
+            x.split(scores.lengths) for x in (scores.logprobs, scores.entropies, scores.hidden)
+        )
+        for logprobs, entropies, hidden in zip(*columns, strict=True):
+            yield Scores(logprobs, entropies, hidden, [len(logprobs)])
