@@ -1,0 +1,218 @@
+"""Time the GRPO step that train_rl.py runs, beside TRL's GRPOTrainer on the same work.
+
+    python experiments/bench.py --prompts 4 --group 4 --prompt-tokens 768 --new-tokens 64
+
+Each contender runs in a process of its own, one after another, so that its peak memory is its
+own. The first step warms up and is not counted. The last line printed is JSON.
+"""
+
+import argparse
+import json
+import random
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from chat import Chat
+from model import checkpoint_folder, native_dtype, read_shape
+
+RANK, ALPHA, KL, LR = 16, 32, 0.1, 1e-5
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+CONTENDERS = ("ours", "trl-stock", "trl-micro1", "trl-micro4")
+
+
+def free_reward(ids: list[int]) -> float:
+    return sum(ids) % 97 / 97
+
+
+def clock() -> float:
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def make_prompts(args: argparse.Namespace, chat: Chat) -> list[str]:
+    """Fresh prompts for every step: real rows, or random words that are one token each."""
+    count, rng = args.prompts * (args.steps + 1), random.Random(0)
+    if args.rows:
+        from config import Config
+        from files import read_rows
+        from prompt import policy_messages
+
+        cfg = Config(history_chars=2000, context_chars=2000)
+        rows = rng.sample(read_rows(args.rows), count)
+        return [chat.render(policy_messages(row, cfg)) for row in rows]
+    texts = (chat.decode([token]) for token in range(chat.tokenizer.get_vocab_size()))
+    words = [t for t in texts if t[:1] == " " and t[1:].isalpha() and len(chat.encode(t)) == 1]
+    return ["".join(rng.choices(words, k=args.prompt_tokens)) for _ in range(count)]
+
+
+def time_ours(args: argparse.Namespace, prompts: list[list[int]]) -> list[float]:
+    import lora
+    from config import Config
+    from model import load_model
+    from sample import Sampling
+    from train_rl import grpo_step
+    from training import make_optimizer
+
+    cfg = Config(kl=KL, recompute=args.recompute)
+    policy = load_model(args.model, args.dtype, DEVICE)
+    policy.recompute = cfg.recompute
+    lora.add(policy, RANK, ALPHA)
+    optimizer = make_optimizer(policy, LR, cfg)
+    how = Sampling(args.new_tokens, group=args.group)
+
+    def reward(groups: Any) -> torch.Tensor:
+        return torch.tensor([[free_reward(c.ids) for c in group] for group in groups])
+
+    ticks = [clock()]
+    for start in range(0, len(prompts), args.prompts):
+        batch = range(start, start + args.prompts)
+        grpo_step(policy, optimizer, [prompts[i] for i in batch], list(batch), reward, how, cfg)
+        ticks.append(clock())
+    return ticks
+
+
+def time_trl(args: argparse.Namespace, prompts: list[str]) -> list[float]:
+    import datasets
+    import peft
+    import transformers
+    import trl
+
+    rollouts = args.prompts * args.group
+    tuning: dict[str, Any] = {}
+    micro_batch = min(8, rollouts)  # TRL's default
+    if args.worker != "trl-stock":
+        micro_batch = int(args.worker.removeprefix("trl-micro"))
+        tuning = {"activation_checkpointing": args.recompute}
+        # Otherwise, on a CPU, TRL projects every prompt position onto the vocabulary.
+        vars(trl.trainer.utils)["_use_triton"] = lambda device: True
+    ticks = []
+
+    class Timer(transformers.TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            ticks.append(clock())
+
+    with tempfile.TemporaryDirectory() as folder:
+        settings = trl.GRPOConfig(
+            output_dir=folder,
+            per_device_train_batch_size=micro_batch,
+            gradient_accumulation_steps=rollouts // micro_batch,
+            num_generations=args.group,
+            max_completion_length=args.new_tokens,
+            generation_kwargs={"min_new_tokens": args.new_tokens},
+            max_steps=args.steps + 1,
+            beta=KL,
+            learning_rate=LR,
+            shuffle_dataset=False,
+            model_init_kwargs={"dtype": args.dtype},
+            bf16=args.dtype == "bfloat16",
+            use_cpu=DEVICE.type == "cpu",
+            save_strategy="no",
+            report_to="none",
+            **tuning,
+        )
+        trainer = trl.GRPOTrainer(
+            args.model,
+            reward_funcs=lambda completion_ids, **_: list(map(free_reward, completion_ids)),
+            args=settings,
+            train_dataset=datasets.Dataset.from_dict({"prompt": prompts}),
+            peft_config=peft.LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear"),
+            callbacks=[Timer()],
+        )
+        ticks.append(clock())
+        trainer.train()
+    return ticks
+
+
+def work(args: argparse.Namespace) -> dict[str, Any]:
+    chat = Chat(checkpoint_folder(args.model))
+    texts = make_prompts(args, chat)
+    ids = [chat.encode_rendered(text) for text in texts]
+    ticks = time_ours(args, ids) if args.worker == "ours" else time_trl(args, texts)
+    steps = [round(end - start, 2) for start, end in pairwise(ticks[1:])]
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    peak *= 1 if sys.platform == "darwin" else 1024
+    if DEVICE.type == "cuda":
+        peak = torch.cuda.max_memory_allocated()
+    return {
+        "seconds": round(statistics.median(steps), 2),
+        "steps": steps,
+        "peak_gb": round(peak / 1e9, 2),
+        "prompt_tokens": round(statistics.mean(map(len, ids[args.prompts :]))),
+    }
+
+
+def product_rate(dtype: str) -> float:
+    """The best rate of a large matrix product here, in operations a second."""
+    size = 8192 if DEVICE.type == "cuda" else 2048
+    matrix = torch.randn(size, size, device=DEVICE).to(getattr(torch, dtype))
+    ticks = [clock()]
+    for _ in range(8):
+        torch.mm(matrix, matrix)
+        ticks.append(clock())
+    return 2 * size**3 / min(end - start for start, end in pairwise(ticks))
+
+
+def needed_operations(args: argparse.Namespace, prompt_tokens: int) -> float:
+    """Weight products only. A prompt needs three passes (policy, reference, backward), and a new
+    token four (those and sampling). Attention and the adapters are not counted."""
+    shape = read_shape(checkpoint_folder(args.model))
+    widths = 2 * (shape.heads + shape.kv_heads) * shape.head_size + 3 * shape.mlp_channels
+    body, head = 2 * shape.layers * shape.channels * widths, 2 * shape.channels * shape.vocab
+    new_tokens = args.group * args.new_tokens
+    return args.prompts * (3 * prompt_tokens * body + 4 * new_tokens * (body + head))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--dtype", default=str(native_dtype(DEVICE)).removeprefix("torch."))
+    parser.add_argument("--prompts", type=int, default=4)
+    parser.add_argument("--group", type=int, default=4)
+    parser.add_argument("--prompt-tokens", type=int, default=768)
+    parser.add_argument("--new-tokens", type=int, default=64)
+    parser.add_argument("--steps", type=int, default=3, help="timed steps, after the warm-up")
+    parser.add_argument("--rows", type=Path, help="take prompts from a run's data/rl.jsonl")
+    parser.add_argument("--recompute", action="store_true", help="activation checkpointing")
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=CONTENDERS)
+    parser.add_argument("--worker", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.worker:
+        print("\n" + json.dumps(work(args)))
+        return
+
+    results = {}
+    for name in args.only:
+        command = [sys.executable, __file__, *sys.argv[1:], "--worker", name]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        if done.returncode:  # most often out of memory, which is a result too
+            print(f"{name:<11} failed with status {done.returncode}: {done.stderr[-300:]}")
+            continue
+        results[name] = result = json.loads(done.stdout.splitlines()[-1])
+        print(f"{name:<11}{result['seconds']:8.2f} s a step {result['peak_gb']:6.2f} GB")
+    summary: dict[str, Any] = {"dtype": args.dtype, "device": DEVICE.type, "results": results}
+    if ours := results.get("ours"):
+        rate = product_rate(args.dtype)
+        share = needed_operations(args, ours["prompt_tokens"]) / ours["seconds"] / rate
+        summary |= {"seconds": ours["seconds"], "gflops": round(rate / 1e9)}
+        summary |= {"share_of_product_rate": round(share, 2)}
+        if rivals := [result for name, result in results.items() if name != "ours"]:
+            best = min(rivals, key=lambda result: result["seconds"])
+            summary["times_as_fast_as_best_trl"] = round(best["seconds"] / ours["seconds"], 2)
+            summary["share_of_its_memory"] = round(ours["peak_gb"] / best["peak_gb"], 2)
+    print(json.dumps(summary))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,136 @@
+"""What SFT and RL share: the order of rows, the optimiser step, and checkpoints."""
+
+import json
+import random
+from functools import lru_cache
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+from torch.optim import AdamW
+
+import lora
+import parallel
+from config import Config
+from files import Row, read_rows, seed_of, write, write_rows
+from model import Transformer
+from run import Run, read_record
+
+
+@lru_cache(maxsize=2)
+def shuffled(count: int, seed: int, epoch: int) -> list[int]:
+    return random.Random(seed_of(seed, epoch)).sample(range(count), count)
+
+
+def batch_at(step: int, size: int, count: int, seed: int) -> list[int]:
+    """The rows of a step, from the step's number alone: epoch after epoch, each shuffled anew."""
+    size = min(size, count)
+    places = range(step * size, (step + 1) * size)
+    # Sorted, a user's rows are neighbours, and `prefill` computes their history once.
+    return sorted(shuffled(count, seed, place // count)[place % count] for place in places)
+
+
+def make_optimizer(model: Transformer, lr: float, cfg: Config) -> AdamW:
+    return AdamW(lora.parameters(model).values(), lr, weight_decay=cfg.weight_decay, fused=True)
+
+
+def apply_gradients(optimizer: AdamW, loss: float, tokens: int, max_norm: float) -> Row:
+    """Step on the token mean. Callers add up gradients of the token *sum*, in any pieces and on
+    any number of processes; dividing once, here, makes the pieces irrelevant."""
+    parameters = optimizer.param_groups[0]["params"]
+    for parameter in parameters:
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+    flat = parallel.add_up(torch.cat([parameter.grad.flatten() for parameter in parameters]))
+    loss, tokens = parallel.add_up(torch.tensor([loss, tokens], dtype=torch.float64)).tolist()
+    norm = flat.div_(max(tokens, 1)).norm()
+    if not (norm + loss).isfinite():
+        raise ValueError("the loss or its gradient is not finite; the last checkpoint is untouched")
+    flat *= (max_norm / (norm + 1e-6)).clamp(max=1)
+    for parameter, grad in zip(
+        parameters, flat.split([p.numel() for p in parameters]), strict=True
+    ):
+        parameter.grad = grad.view_as(parameter)
+    if tokens:
+        optimizer.step()
+    optimizer.zero_grad()
+    return {"loss": loss / max(tokens, 1), "grad_norm": norm.item(), "tokens": int(tokens)}
+
+
+def read_checkpoint(path: Path, part: str = "") -> tuple[Row, dict[str, Tensor]]:
+    """A checkpoint's progress (`step`, `steps`...), and the tensors of one part of it."""
+    try:
+        with safe_open(path, framework="pt") as file:
+            names = [name for name in file.keys() if name.startswith(f"{part}/")]
+            tensors = {name.partition("/")[2]: file.get_tensor(name).clone() for name in names}
+            return json.loads(file.metadata()["progress"]), tensors
+    except SafetensorError as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
+
+
+def steps_done(run: Run, stage: str) -> int:
+    return read_checkpoint(run.product(stage))[0]["step"] if run.has(stage) else 0
+
+
+def sft_finished(run: Run) -> bool:
+    return 0 < steps_done(run, "sft") == read_checkpoint(run.product("sft"))[0]["steps"]
+
+
+class Checkpoints:
+    """One file with everything that the next step depends on, replaced after every step."""
+
+    def __init__(self, run: Run, stage: str, model: Transformer, optimizer: AdamW) -> None:
+        self.path, self.model, self.optimizer = run.product(stage), model, optimizer
+        self.log = self.path.with_name("metrics.jsonl")
+        self.history: list[Row] = []
+        self.step = steps_done(run, stage)
+        if self.step:
+            model.load_state_dict(read_checkpoint(self.path, "adapter")[1], strict=False)
+            state: dict[int, dict[str, Tensor]] = {}
+            for name, tensor in read_checkpoint(self.path, "optimizer")[1].items():
+                index, key = name.split(".")
+                state.setdefault(int(index), {})[key] = tensor
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+            self.history = read_rows(self.log)[: self.step]  # the log may be a step ahead
+        parallel.wait()  # everyone has read before the first process writes
+
+    def save(self, metrics: Row, steps: int, judge: dict[str, Tensor] | None = None) -> None:
+        self.step += 1
+        self.history.append({"step": self.step} | metrics)
+        if not parallel.is_main():
+            return
+        tensors = {f"adapter/{name}": p.data for name, p in lora.parameters(self.model).items()}
+        if not all(tensor.isfinite().all() for tensor in tensors.values()):
+            raise ValueError("the weights are not finite; the last checkpoint is untouched")
+        for index, state in self.optimizer.state_dict()["state"].items():
+            tensors |= {f"optimizer/{index}.{key}": value for key, value in state.items()}
+        tensors |= {f"judge/{name}": value.contiguous() for name, value in (judge or {}).items()}
+        write_rows(self.log, self.history)
+        write(
+            self.path, save(tensors, {"progress": json.dumps({"step": self.step, "steps": steps})})
+        )
+
+
+def add_trained_adapter(model: Transformer, run: Run, stage: str) -> None:
+    settings, prefix = read_record(run.out, stage)["settings"], "sft_" if stage == "sft" else ""
+    lora.add(model, settings[f"{prefix}rank"], settings[f"{prefix}alpha"])
+    model.load_state_dict(read_checkpoint(run.product(stage), "adapter")[1], strict=False)
+
+
+def check_policy(run: Run, name: str) -> None:
+    if name not in run.policies() or not sft_finished(run) or not run.has(name):
+        found = ", ".join(run.policies()) or "none"
+        raise ValueError(f"{run.out} has no trained policy {name!r} (it has: {found})")
+
+
+def load_policy(run: Run, name: str) -> Transformer:
+    """The base model with SFT merged in, and the named RL adapter, if any, on top."""
+    check_policy(run, name)
+    model = run.load(run.cfg.model)
+    add_trained_adapter(model, run, "sft")
+    lora.merge(model)
+    if name != "sft":
+        add_trained_adapter(model, run, name)
+    return model
