@@ -52,7 +52,7 @@ class Chat:
         )
         self.template = sandbox.from_string(source, {"raise_exception": refuse, **self.special})
 
-        self.end_id: int = self.tokenizer.token_to_id(self.special["eos_token"])
+        (self.end_id,) = self.encode_rendered(self.special["eos_token"])
         self.stop_ids = {self.end_id}
         for name in ("config.json", "generation_config.json"):
             ids = optional(name).get("eos_token_id")

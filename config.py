@@ -27,10 +27,10 @@ class Config:
     test_share: float = setting(0.2, "data", "share of test users, without --held-out", most=1)
     min_conversations: int = setting(8, "data", "conversations that a user must have", least=3)
     max_reply_words: int = setting(36, "data", "drop rows with a longer reply (0: keep all)")
-    rows_per_user: int = setting(5, "data", "most rows from one user (0: all)")
-    sft_rows: int = setting(64, "data", "most SFT rows (0: all)")
-    rl_rows: int = setting(40, "data", "most RL rows (0: all)")
-    val_rows: int = setting(8, "data", "most validation rows (0: all)")
+    rows_per_user: int = setting(8, "data", "most rows from one user (0: all)")
+    sft_rows: int = setting(48, "data", "most SFT rows (0: all)")
+    rl_rows: int = setting(24, "data", "most RL rows (0: all)")
+    val_rows: int = setting(4, "data", "most validation rows (0: all)")
     test_rows: int = setting(40, "data", "most test rows (0: all)")
 
     model: str = setting("HuggingFaceTB/SmolLM2-135M-Instruct", "sft", "the policy's base model")
@@ -39,21 +39,21 @@ class Config:
         "both", "sft", "what the policy knows of a user", choices=("history", "persona", "both")
     )
     reasoning: bool = setting(True, "sft", "write a thought before the reply")
-    history_chars: int = setting(360, "persona sft", "characters of history shown", least=1)
-    context_chars: int = setting(320, "sft", "characters of context shown", least=1)
+    history_chars: int = setting(300, "persona sft", "characters of history shown", least=1)
+    context_chars: int = setting(280, "sft", "characters of context shown", least=1)
     prompt_tokens: int = setting(1024, "sft", "most tokens in the policy's prompt", least=1)
-    new_tokens: int = setting(112, "sft", "most tokens that the policy writes", least=1)
+    new_tokens: int = setting(128, "sft", "most tokens that the policy writes", least=1)
 
     inductor: str = setting("", "persona", "model that writes personas (default: the helper)")
     inductor_url: str = setting("", "persona", "OpenAI-compatible URL of the inductor")
-    persona_words: int = setting(9, "persona", "most words in a persona field", least=1)
+    persona_words: int = setting(8, "persona", "most words in a persona field", least=1)
     teacher: str = setting("", "sft", "model that writes traces (default: the helper)")
     teacher_url: str = setting("", "sft", "OpenAI-compatible URL of the teacher")
-    trace_words: int = setting(14, "sft", "most words in a trace", least=1)
+    trace_words: int = setting(12, "sft", "most words in a trace", least=1)
     attempts: int = setting(3, "persona sft", "tries at a persona field or trace", least=1)
 
     sft_epochs: float = setting(1.5, "sft", "passes over the SFT rows")
-    sft_batch: int = setting(4, "sft", "rows in an SFT step", least=1)
+    sft_batch: int = setting(2, "sft", "rows in an SFT step", least=1)
     sft_lr: float = setting(1e-3, "sft", "peak learning rate of the cosine schedule")
     sft_warmup: float = setting(0.05, "sft", "share of steps that warm up", most=1)
     sft_rank: int = setting(16, "sft", "rank of the SFT adapter", least=1)
@@ -65,7 +65,7 @@ class Config:
 
     reward: str = setting("turing", "rl", "RL reward", choices=("turing", "sim", "logprob"))
     name: str = setting("", "", "this policy's name and subfolder (default: the reward)")
-    steps: int = setting(6, "", "RL steps (0: --epochs decides); more continues a finished run")
+    steps: int = setting(4, "", "RL steps (0: --epochs decides); more continues a finished run")
     epochs: float = setting(3.0, "", "passes over the RL rows, when --steps is 0")
     rl_seed: int = setting(0, "rl", "another seed for RL alone, from the same SFT start")
     prompts: int = setting(2, "rl", "prompts in a step", least=1)
@@ -78,7 +78,7 @@ class Config:
     clip_high: float = setting(0.2, "rl", "the ratio is clipped above at 1 plus this")
     normalise: bool = setting(True, "rl", "divide advantages by the group's standard deviation")
     mask_truncated: bool = setting(False, "rl", "leave out rollouts that hit the token limit")
-    temperature: float = setting(0.9, "rl", "sampling temperature in RL", least=0.01)
+    temperature: float = setting(0.7, "rl", "sampling temperature in RL", least=0.01)
     top_p: float = setting(1.0, "rl", "nucleus sampling in RL", least=1e-6, most=1)
     top_k: int = setting(0, "rl", "top-k sampling in RL (0: off)")
     presence_penalty: float = setting(0.0, "rl", "taken off the logit of a token already written")
@@ -88,13 +88,13 @@ class Config:
     judge_url: str = setting("", "rl", "OpenAI-compatible URL of the judge")
     controls: int = setting(24, "", "rows on which a prompted judge is tested first (0: skip)")
     reader: str = setting("", "rl", "the fitted judge's frozen model (default: the helper)")
-    judge_warmup: int = setting(16, "rl", "rows sampled to fit the judge before step 1", least=1)
+    judge_warmup: int = setting(8, "rl", "rows sampled to fit the judge before step 1", least=1)
     judge_window: int = setting(2048, "rl", "latest pairs that the judge is fitted on", least=1)
     refit: bool = setting(True, "rl", "refit the fitted judge after every step")
 
     split: str = setting("test", "", "rows to evaluate on", choices=("test", "val"))
     systems: tuple[str, ...] = setting((), "", "policies to evaluate (default: all in the folder)")
-    eval_temperature: float = setting(0.9, "", "sampling temperature in evaluation")
+    eval_temperature: float = setting(0.7, "", "sampling temperature in evaluation")
     sft_temperature: float = setting(0.0, "", "SFT's own evaluation temperature (0: the same)")
     detector: str = setting("", "", "the detector's frozen model (default: the base model)")
     eval_judge: str = setting("", "", "model that gives the paper's three scores (default: none)")
@@ -125,10 +125,10 @@ PAPER_SUBREDDITS = [
 LAYERS: list[tuple[dict[str, str], dict[str, Any]]] = [
     ({"domain": "chat"}, dict(min_conversations=6)),
     ({"preset": "small"}, dict(
-        test_share=0.35, rows_per_user=8, sft_rows=640, rl_rows=1200, val_rows=200, test_rows=800,
-        representation="history", reasoning=False, new_tokens=80,
-        sft_epochs=1.0, sft_batch=8, sft_lr=5e-4,
-        steps=100, prompts=4, group=8, judge_warmup=128,
+        test_share=0.35, sft_rows=640, rl_rows=1200, val_rows=200, test_rows=800,
+        representation="history", reasoning=False, history_chars=360, context_chars=320,
+        new_tokens=80, sft_epochs=1.0, sft_batch=8, sft_lr=5e-4,
+        steps=60, prompts=4, group=8, judge_warmup=128, temperature=0.9, eval_temperature=0.9,
     )),
     ({"preset": "paper"}, dict(
         test_share=0.1, max_reply_words=0, rows_per_user=0,
@@ -188,7 +188,7 @@ def absolute(values: dict[str, Any]) -> dict[str, Any]:
     def resolve(name: str) -> str:
         return str(Path(name).resolve()) if name and Path(name).exists() else name
 
-    values = {k: tuple(v) if isinstance(v, list) else v for k, v in values.items()}
+    values = dict(values)
     for name in ("model", "helper", "reader", "detector", *LOCAL_OR_API):
         if name in values and not values.get(f"{name}_url"):
             values[name] = resolve(values[name])
@@ -199,16 +199,17 @@ def absolute(values: dict[str, Any]) -> dict[str, Any]:
 
 def make_config(**given: Any) -> Config:
     """The preset, the domain and the reward supply whatever is not given."""
-    values = {name: spec.default for name, spec in SETTINGS.items()} | given
+    values: dict[str, Any] = vars(Config()) | given
     for conditions, layer in LAYERS:
         if conditions.items() <= values.items():
             values |= layer | given
     if "data" in given and "held_out" not in given:
         values["held_out"] = ()  # a preset's held-out subreddits belong to its own data
+    values = {k: tuple(v) if isinstance(v, list) else v for k, v in values.items()}
     values["out"] = values["out"] or f"runs/{values['domain']}"
     values["name"] = values["name"] or values["reward"]
     values["helper"] = values["helper"] or values["model"]
-    cfg = Config(**{k: tuple(v) if isinstance(v, list) else v for k, v in values.items()})
+    cfg = Config(**values)
     validate(cfg)
     return cfg
 
@@ -229,7 +230,7 @@ def validate(cfg: Config) -> None:
         raise ValueError(f"--name must be a plain word other than {', '.join(RESERVED_NAMES)}")
     if cfg.reward == "logprob" and not cfg.reasoning:
         raise ValueError(
-            "--reward logprob scores the thought before the reply, so it needs a run with --reasoning"
+            "--reward logprob scores the thought before the reply, so it needs --reasoning"
         )
     if cfg.held_out and cfg.domain != "reddit":
         raise ValueError("--held-out names subreddits, so it needs --domain reddit")

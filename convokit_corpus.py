@@ -133,7 +133,8 @@ class ConvoKit(Corpus):
 
     def conversations(self, user: str) -> list[Conversation]:
         """Each thread, cut to the user's last comment in it and what stands above that."""
-        query = "SELECT thread, id, time, subreddit FROM post WHERE user = ? AND usable ORDER BY time, rowid"
+        query = """SELECT thread, id, time, subreddit FROM post WHERE user = ? AND usable
+                   ORDER BY time, rowid"""
         last = {thread: rest for thread, *rest in self.db.execute(query, [user])}
         conversations = []
         for thread, (post, time, subreddit) in last.items():

@@ -113,5 +113,10 @@ def prepare_data(run: Run) -> None:
         write_rows(run.out / "data" / f"{split}.jsonl", splits[split])
 
 
+def main(run: Run) -> None:
+    prepare_data(run)
+    say(f"The rows are in {run.out / 'data'}")
+
+
 if __name__ == "__main__":
-    command(__doc__, prepare_data)
+    command(__doc__, main)

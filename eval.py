@@ -154,7 +154,8 @@ def evaluate(run: Run) -> None:
     replies = {"real": [row["reply"] for row in rows]}
     replies |= {system: [output.reply for output in written] for system, written in outputs.items()}
 
-    table, notes = free_measures(run, rows, replies), []
+    table = free_measures(run, rows, replies)
+    notes: list[str] = []
     for system, written in outputs.items():
         table[system]["malformed"] = [float(not output.well_formed) for output in written]
     if cfg.eval_judge:

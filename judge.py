@@ -130,6 +130,7 @@ def summary(controls: Row) -> str:
     return (
         f"{controls['judge']} is {'' if controls['passed'] else 'not '}clearly above chance on "
         f"{controls['pairs']} control pairs: accuracy {controls['accuracy']:.2f}, where "
-        f"{min(controls['needed'], 1):.2f} is needed ({by_foil or 'none answered'}); it favours the "
-        f"first slot in {controls['first_slot']:.0%} of calls, and fails on {controls['failures']:.0%} of pairs"
+        f"{min(controls['needed'], 1):.2f} is needed ({by_foil or 'none answered'}); "
+        f"it favours the first slot in {controls['first_slot']:.0%} of calls, "
+        f"and fails on {controls['failures']:.0%} of pairs"
     )

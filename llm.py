@@ -2,12 +2,13 @@
 
 import json
 import os
+import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -67,14 +68,14 @@ class LLM:
         style: Style,
         usable: Callable[[int, str], bool] | None = None,
     ) -> list[str | None]:
-        """Each answer, or None. Answers are cached; failures are counted and asked again next time."""
+        """Each answer, or None. Answers are cached; failures are counted, and not cached."""
         keys = [digest(self.identity, self.run.cfg.seed, question, style) for question in questions]
         index = {key: at for at, key in enumerate(keys)}
         known = self.cache.get(keys) if self.cache else {}
         missing = {key: questions[at] for key, at in index.items() if key not in known}
         self.usage["cached"] += len(known)
         try:
-            with progress([], self.role, total=len(missing), leave=False) as bar:
+            with progress(missing, self.role, leave=False) as bar:
                 for answers in self.answer(missing, style) if missing else []:
                     good = {
                         key: text
@@ -209,12 +210,10 @@ class ApiModel(LLM):
         for attempt in range(RETRIES + 1):
             try:
                 response = self.client.chat.completions.create(
-                    model=self.name,
-                    messages=messages,
-                    extra_body=body,  # type: ignore[arg-type]
+                    model=self.name, messages=cast(Any, messages), extra_body=body
                 )
             except (openai.AuthenticationError, openai.PermissionDeniedError) as error:
-                advice = f"HTTP {error.status_code}. Set {self.key_name} or OPENAI_API_KEY to a valid key"
+                advice = f"HTTP {error.status_code}. Check {self.key_name} or OPENAI_API_KEY"
                 raise ValueError(self.stop(advice)) from None
             except (openai.OpenAIError, json.JSONDecodeError) as error:
                 raise Unreachable(self.stop(error)) from None
@@ -303,13 +302,18 @@ def write_checked(
         todo = [at for at, line in enumerate(lines) if line is None]
         answers = model.ask([questions[at]._replace(draw=attempt) for at in todo], style)
         for at, answer in zip(todo, answers, strict=True):
-            line = whole_clauses(" ".join((answer or "").split()))
+            line = finish_line(" ".join((answer or "").split()))
             if line and passes(at, line):
                 lines[at] = line
     return lines
 
 
-def whole_clauses(text: str) -> str:
-    """A line that ran into the token limit, cut back to its last clause if that keeps half of it."""
-    end = max(text.rfind(mark + " ") for mark in ".!?,;")
-    return text if text.endswith((".", "!", "?")) or 2 * end < len(text) else text[:end] + "."
+def finish_line(text: str) -> str:
+    """A line that ran into the token limit, cut back to a whole sentence or else a whole clause.
+
+    A policy that is taught lines which trail off does not learn where its thought ends.
+    """
+    for pattern in (r".*[.!?。！？]['\")]*(?= |$)", r".{20,}(?=[,;] )", r".+"):
+        if match := re.match(pattern, text):
+            return match[0] + "." * match[0][-1].isalnum()
+    return ""

@@ -277,7 +277,9 @@ def load_model(
         try:
             with safe_open(path, framework="pt") as shard:
                 for name in shard.keys():
-                    weights[name.removeprefix("model.")] = shard.get_tensor(name).to(device, dtype)
+                    # A copy, because the file's own bytes are unaligned, and could change.
+                    tensor = shard.get_tensor(name).to(device, dtype, copy=True)
+                    weights[name.removeprefix("model.")] = tensor
         except SafetensorError as error:
             raise ValueError(f"{path}: {error}") from None
     if shape.tied and "embed_tokens.weight" in weights:

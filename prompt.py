@@ -147,7 +147,8 @@ def parse(text: str, stopped: bool, reasoning: bool) -> Output:
     if reasoning:
         thought, reply = [*REPLY_MARKER.split(text, maxsplit=1), ""][:2]
     thought, reply = thought.strip().removeprefix("Thought:").strip(), reply.strip()
-    return Output(thought, reply, stopped and bool(reply))
+    thinks_again = reasoning and "\nThought:" in reply
+    return Output(thought, reply, stopped and bool(reply) and not thinks_again)
 
 
 def read(completion: Completion, cfg: Config, chat: Chat) -> Output:

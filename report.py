@@ -89,7 +89,7 @@ def as_text(run: Run, results: Row, rows: list[Row], replies: dict[str, list[str
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines += [
         "",
-        f"{results['rows']} {results['split']} rows of {results['users']} unseen users, with 95% intervals",
+        f"{results['rows']} held-out rows of {results['users']} users, with 95% intervals",
     ]
     lines += ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
     return "\n".join(lines + results["notes"])

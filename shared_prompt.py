@@ -128,7 +128,7 @@ def score(
 
 
 def pack_prompts(prompts: Sequence[Ids], budget: int, extra: Sequence[int] = ()) -> Iterator[slice]:
-    """Runs of prompts that take `budget` tokens or fewer, with each one's `extra`. One may be more."""
+    """Runs of prompts that, with each one's `extra`, take `budget` tokens at most, or are alone."""
     start = total = 0
     for index, (prompt, shared) in enumerate(zip(prompts, shared_lengths(prompts), strict=False)):
         size = len(prompt) + (extra[index] if extra else 0)

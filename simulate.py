@@ -116,7 +116,7 @@ class Simulator:
         history: Any = None,
         persona: Any = None,
     ) -> Messages:
-        """`turns` exchanges with an assistant. The person's first message is `opening`, if given."""
+        """`turns` exchanges with an assistant. The person starts with `opening`, if given."""
         messages: Messages = []
         for _ in range(turns):
             said = opening if opening and not messages else self.reply(messages, history, persona)

@@ -102,7 +102,7 @@ def backward(
     def per_token(values: Tensor) -> Tensor:
         return values.flatten().repeat_interleave(torch.tensor(scores.lengths)).to(logprobs.device)
 
-    # With one update a batch, the policy that sampled is this one: the ratio is 1, and never clipped.
+    # With one update a batch, this policy is the one that sampled: the ratio is 1, never clipped.
     loss = grpo.clipped_loss(
         logprobs, logprobs.detach(), per_token(advantages), cfg.clip_low, cfg.clip_high
     )

@@ -1,0 +1,187 @@
+"""The shared-prompt primitive and the sampler, against one full row for each continuation."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from naive import naive_logprobs, random_ids, with_adapter
+from tiny import VOCAB
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import lora
+import sample as sampler
+import shared_prompt
+from attention import PlainBackward, blockwise, causal_attention
+from sample import Sampling, pick, sample
+from shared_prompt import pack_prompts, prefill, score
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_cuda)]
+
+
+def ragged():
+    """Prompts of unequal length: some share a start, two are equal, one begins another."""
+    start = random_ids(150)
+    prompts = [start + random_ids(140), start + random_ids(3), start, start, random_ids(2)]
+    return prompts, [[random_ids(n) for n in (1, 7, 135)] for _ in prompts]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("recompute", [False, True])
+def test_logprobs_and_gradients_equal_the_naive_ones(tiny, device, recompute):
+    model, (prompts, groups) = with_adapter(tiny, device=device), ragged()
+    expected = torch.cat(
+        [naive_logprobs(model, p, c, 0.6) for p, g in zip(prompts, groups, strict=True) for c in g]
+    )
+    model.recompute = recompute
+    found = score(model, prefill(model, prompts), groups, 0.6).logprobs
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    weights, parameters = (
+        torch.randn_like(found) / len(found),
+        list(lora.parameters(model).values()),
+    )
+    gradients = [torch.autograd.grad(x @ weights, parameters) for x in (found, expected)]
+    torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.15)])
+def test_a_row_scores_the_same_alone_and_in_a_ragged_batch(tiny, device, dtype, tolerance):
+    model, (prompts, groups) = with_adapter(tiny, dtype, device), ragged()
+    together = score(model, prefill(model, prompts), groups).logprobs
+    alone = [
+        score(model, prefill(model, [p]), [[c]]).logprobs
+        for p, g in zip(prompts, groups, strict=True)
+        for c in g
+    ]
+    torch.testing.assert_close(together, torch.cat(alone), atol=tolerance, rtol=0)
+    together.sum().backward()
+    assert all(p.grad.isfinite().all() and p.grad.any() for p in lora.parameters(model).values())
+
+
+@pytest.mark.parametrize("attend", [blockwise, PlainBackward.apply, causal_attention])
+@pytest.mark.parametrize(("new", "keys"), [(1, 1), (300, 300), (130, 1100)])
+def test_each_attention_path_equals_a_dense_mask(attend, new, keys):
+    q, k, v = (
+        torch.randn(n, h, 8, requires_grad=True) for n, h in ((new, 6), (keys, 2), (keys, 2))
+    )
+    mask = torch.ones(new, keys, dtype=torch.bool).tril(keys - new)
+    heads_first = (x.transpose(0, 1) for x in (q, k, v))
+    expected = F.scaled_dot_product_attention(*heads_first, mask, enable_gqa=True).transpose(0, 1)
+    found, grad = attend(q, k, v), torch.randn_like(q)
+    torch.testing.assert_close(found, expected)
+    gradients = [torch.autograd.grad(x, (q, k, v), grad) for x in (found, expected)]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+def test_only_continuation_tokens_reach_the_vocabulary(tiny, monkeypatch):
+    model, rows = with_adapter(tiny), []
+    monkeypatch.setattr(shared_prompt, "linear", lambda x, w: rows.append(len(x)) or x @ w.T)
+    model.lm_head.register_forward_hook(lambda _, inputs, out: rows.append(len(out)))
+    for length in (5, 500):
+        score(model, prefill(model, [random_ids(length)]), [[[1, 2, 3], [4]]])
+        sample(model, [random_ids(length)], [0], Sampling(2, group=3), 999, 999)
+    assert rows == [4, 3, 3] * 2
+
+
+class Largest(TorchDispatchMode):
+    """The largest block of memory behind any tensor that an operator returns."""
+
+    size = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        for x in result if isinstance(result, tuple | list) else [result]:
+            if isinstance(x, torch.Tensor):
+                self.size = max(self.size, x.untyped_storage().nbytes())
+        return result
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_memory_is_linear_in_a_12500_token_prompt(tiny, device):
+    def footprint(length):
+        model, kept, prompt = with_adapter(tiny, device=device), {}, random_ids(length)
+
+        def keep(x):
+            kept[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+            return x
+
+        with Largest() as largest, torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
+            # The second borrows a start from the first, which is the path that needs a mask.
+            prefixes = prefill(model, [prompt[:20], prompt])
+            score(model, prefixes[1:], [[random_ids(16)] * 4]).logprobs.sum().backward()
+        return largest.size, sum(kept.values())
+
+    for short, long in zip(footprint(3125), footprint(12_500), strict=True):
+        assert long < 4.5 * short  # the square would be 16
+
+
+def test_packs_are_bounded_by_the_tokens_computed():
+    start = list(range(100, 110))
+    prompts = [start + [1, 1], start + [2, 2], start + [3, 3], list(range(50)), [1, 2]]
+    assert list(pack_prompts(prompts, 15)) == [slice(0, 2), slice(2, 3), slice(3, 4), slice(4, 5)]
+    assert list(pack_prompts(prompts[:2], 15, [1, 1])) == [slice(0, 1), slice(1, 2)]
+    assert list(pack_prompts([], 15)) == []
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_samplers_logprobs_equal_the_trainers(tiny, monkeypatch, device):
+    model, prompts, seen = with_adapter(tiny, device=device), [random_ids(30), random_ids(4)], []
+
+    def spy(logits, uniforms, how):
+        tokens = pick(logits.clone(), uniforms, how)
+        seen.append((logits / 0.6).log_softmax(-1).gather(1, tokens[:, None]))
+        return tokens
+
+    monkeypatch.setattr(sampler, "pick", spy)
+    groups = sample(model, prompts, [1, 2], Sampling(6, group=3, temperature=0.6), 99, 999)
+    trained = score(model, prefill(model, prompts), [[c.ids for c in g] for g in groups], 0.6)
+    torch.testing.assert_close(torch.cat(seen, 1).flatten(), trained.logprobs, atol=1e-4, rtol=0)
+
+
+def test_samples_stop_on_each_id_and_do_not_depend_on_the_batch(tiny):
+    model, prompts = with_adapter(tiny), [random_ids(n) for n in (3, 40, 9, 17, 5, 60)]
+    stops = set(range(0, VOCAB, 8))
+    how = Sampling(20, stops, group=2)
+    together = sample(model, prompts, range(6), how, 999, 9999)
+    assert together == [sample(model, [p], [i], how, 999, 9999)[0] for i, p in enumerate(prompts)]
+    completions = [c for group in together for c in group]
+    assert len({c.ids[-1] for c in completions if c.stopped}) > 2
+    for c in completions:
+        assert stops.isdisjoint(c.ids[:-1])
+        assert c.stopped == (c.ids[-1] in stops) and (c.stopped or len(c.ids) == 20)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [0.1, 0.4, 0.0, 0.3, 0.2]),
+        ({"temperature": 0.5}, [1 / 30, 16 / 30, 0, 9 / 30, 4 / 30]),
+        ({"top_k": 2}, [0, 4 / 7, 0, 3 / 7, 0]),
+        ({"top_p": 0.75}, [0, 4 / 9, 0, 3 / 9, 2 / 9]),
+        ({"temperature": 0}, [0, 1, 0, 0, 0]),
+    ],
+)
+def test_tokens_are_drawn_in_the_right_shares(options, expected):
+    logits = torch.tensor([0.1, 0.4, 0.0, 0.3, 0.2]).log().repeat(2000, 1)
+    tokens = pick(logits, torch.arange(2000) / 2000, Sampling(1, **options))
+    assert (tokens.bincount(minlength=5) / 2000).tolist() == pytest.approx(expected, abs=1e-3)
+
+
+def test_the_presence_penalty_is_taken_once_from_written_tokens(tiny):
+    model, prompt = with_adapter(tiny), random_ids(5)
+    ((found,),) = sample(
+        model, [prompt], [0], Sampling(40, temperature=0, presence_penalty=0.5), 99, 99
+    )
+    logits = model(torch.tensor([prompt + found.ids]))[0, len(prompt) - 1 : -1].detach()
+    plain = logits.argmax(dim=1).tolist()
+    for time in range(40):
+        logits[time, list(set(found.ids[:time]))] -= 0.5
+    assert found.ids == logits.argmax(dim=1).tolist() != plain
+
+
+def test_a_small_update_is_not_merged_into_bf16_where_it_would_round_away(tiny):
+    model = with_adapter(tiny, torch.bfloat16, size=1e-5)
+    adapter = next(iter(lora.adapters(model).values()))
+    assert (adapter.merged_weight() == adapter.base.weight).float().mean() > 0.9
+    with lora.merged(model):
+        assert adapter.stand_in is None
