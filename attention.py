@@ -25,16 +25,20 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def fused(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """One kernel, told of the mask by a flag. The CPU's knows only the mask for T = S."""
-    how: dict[str, Any] = {"is_causal": True, "enable_gqa": True}
-    if q.is_cuda:
+    """One kernel, told of the mask by a flag. For T < S, only CUDA has such a kernel."""
+    mask = None
+    if len(q) < len(k):
         from torch.nn.attention.bias import causal_lower_right  # a slow import
 
-        how = {"attn_mask": causal_lower_right(len(q), len(k))}
-        # Not all of CUDA's kernels take grouped heads.
+        mask = causal_lower_right(len(q), len(k))
+    if q.is_cuda:  # not all of its kernels take grouped heads
         k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))  # (1, heads, tokens, D)
-    return F.scaled_dot_product_attention(q, k, v, **how)[0].transpose(0, 1)
+    grouped = q.size(1) > k.size(1)
+    mixed = F.scaled_dot_product_attention(
+        q, k, v, mask, is_causal=mask is None, enable_gqa=grouped
+    )
+    return mixed[0].transpose(0, 1)
 
 
 @lru_cache(maxsize=8)

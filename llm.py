@@ -25,6 +25,7 @@ from shared_prompt import Ids, common_length, hidden_states, prefill
 
 LOCAL_BATCH = 64  # questions between writes to the cache
 RETRIES = 4
+NO_KEY = "no-key"  # local servers need none, but the client wants one
 
 
 class Question(NamedTuple):
@@ -192,13 +193,15 @@ class ApiModel(LLM):
         self.url, self.identity = url, (url, name, self.options)
         self.key_name = f"{role.upper()}_API_KEY"
         key = os.environ.get(self.key_name) or os.environ.get("OPENAI_API_KEY", "")
-        self.key = key.strip() or "no-key"  # local servers need none, but the client wants one
+        self.key = key.strip() or NO_KEY
         self.client = openai.OpenAI(
             base_url=url, api_key=self.key, timeout=run.cfg.api_timeout, max_retries=RETRIES
         )
 
     def stop(self, cause: object) -> str:
         cause = str(cause).replace(self.key, "[key]")[:300]  # servers echo keys in their errors
+        if self.key == NO_KEY:
+            cause += f" (neither {self.key_name} nor OPENAI_API_KEY is set)"
         return f"the {self.role.replace('_', ' ')} {self.name!r} at {self.url} failed: {cause}"
 
     def request(self, messages: Messages, temperature: float) -> Any:

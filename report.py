@@ -113,12 +113,16 @@ def curve(history: list[Row], metric: str) -> Row | None:
     return {"raw": path(values), "smooth": smooth, "low": low, "high": high, "steps": last}
 
 
+def curves(history: list[Row]) -> dict[str, Row]:
+    return {label: found for metric, label in CURVES.items() if (found := curve(history, metric))}
+
+
 def write_page(run: Run, results: Row, rows: list[Row], replies: dict[str, list[str]]) -> Path:
     policies = {}
     for name in run.policies()[1:]:  # the first is SFT
         history, group = read_rows(run.out / name / "metrics.jsonl"), run.out / name / "group.json"
         policies[name] = {
-            "curves": {label: curve(history, metric) for metric, label in CURVES.items()},
+            "curves": curves(history),
             "group": read_json(group) if group.exists() else None,
         }
     page = render(

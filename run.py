@@ -5,6 +5,7 @@ Once the product exists, that record binds every later command on the folder.
 """
 
 import argparse
+import io
 import platform
 import sqlite3
 import sys
@@ -128,6 +129,11 @@ class Run:
             "settings": {name: getattr(self.cfg, name) for name in names},
             "inputs": inputs or self.inputs(stage),
             "models": {name: at for name, at in self.revisions.items() if name in used},
+            "machine": {
+                "device": self.cfg.device or ("cuda" if torch.cuda.is_available() else "cpu"),
+                "dtype": self.cfg.dtype or "native",
+                "threads": torch.get_num_threads(),
+            },
             "packages": {"python": platform.python_version()} | {p: version(p) for p in PACKAGES},
         }
         write_json(self.out / stage / "stage.json", record | notes)
@@ -192,6 +198,8 @@ def open_run(flags: dict[str, Any]) -> Run:
 
 def plainly(main: Callable[[], None]) -> None:
     """Run a command, and end on a plain message if the input or the machine is at fault."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # an emoji must not end a run on an old console
     try:
         main()
     except (ValueError, OSError, sqlite3.Error) as error:

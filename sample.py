@@ -4,8 +4,9 @@ Axes: B prompts, G samples a prompt, L rows still writing, S prompt tokens, T ne
 K key/value heads, R query heads for each of those, D head size, V vocabulary.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -23,8 +24,8 @@ class Sampling:
     stop_ids: Collection[int] = ()
     group: int = 1
     temperature: float = 1.0  # 0 is greedy
-    top_p: float = 1.0
     top_k: int = 0
+    top_p: float = 1.0
     presence_penalty: float = 0.0
 
 
@@ -138,7 +139,7 @@ def sample(
     how: Sampling,
     batch_tokens: int,
     cache_tokens: int,
-    ready: Sequence[Prefix] = (),
+    ready: Iterable[Prefix] = (),
 ) -> list[list[Completion]]:
     """Prefill `batch_tokens` and decode `cache_tokens` at a time.
 
@@ -146,11 +147,11 @@ def sample(
     """
     padded = max(map(len, prompts), default=0) + how.group * how.max_tokens
     count = max(1, cache_tokens // padded)
-    groups = []
+    groups, ready = [], iter(ready)
     starts = range(0, len(prompts), count)
     for start in tqdm(starts, "sampling", leave=False, delay=1, disable=len(starts) < 2):
         part = slice(start, start + count)
-        prefixes = list(ready[part])
+        prefixes = list(islice(ready, count))
         rest = prompts[part][len(prefixes) :]
         for piece in pack_prompts(rest, batch_tokens):
             prefixes += prefill(model, rest[piece])

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 
@@ -21,8 +21,8 @@ from llm import connect
 from model import Transformer
 from prompt import Output, policy_prompt, read, show_context, thought_text
 from run import Run
-from sample import Completion
-from shared_prompt import score_each
+from sample import Completion, Sampling, sample
+from shared_prompt import Ids, score_each
 
 
 @dataclass
@@ -70,67 +70,30 @@ class Scorer:
 
     def __call__(self, rows: Sequence[Row], groups: list[list[Completion]]) -> Tensor:
         """(prompts, group) rewards. The rollouts behind them stay in `latest`, for the log."""
-        cfg = self.cfg
-        self.latest = [[Rollout(read(c, cfg, self.chat)) for c in group] for group in groups]
+        self.latest = [[self.read(completion) for completion in group] for group in groups]
         judged = [[r for r in group if r.output.well_formed] for group in self.latest]
         scores = self.judge(rows, [[r.output for r in group] for group in judged])
         for row, group, values in zip(rows, judged, scores, strict=True):
             for rollout, value in zip(group, values, strict=True):
-                rollout.score = value
-                if cfg.reward == "turing":
-                    value = reward.turing_reward(value, reward.RATING_CAP if cfg.cap else 7)
-                if cfg.length_band:
-                    rollout.penalty = reward.length_penalty(
-                        rollout.output.reply, row["reply"], self.band
-                    )
-                rollout.reward = value - rollout.penalty
-        for group, completions in zip(self.latest, groups, strict=True):
-            for rollout, completion in zip(group, completions, strict=True):
-                if not rollout.output.well_formed and (
-                    completion.stopped or not cfg.mask_truncated
-                ):
-                    rollout.reward = reward.malformed_reward(cfg.reward, self.band)
+                self.grade(rollout, value, row["reply"])
         rewards = [rollout.reward for group in self.latest for rollout in group]
-        return torch.tensor(rewards).reshape(len(rows), cfg.group)
+        return torch.tensor(rewards).reshape(len(rows), self.cfg.group)
 
-    def warm_up(self, rows: Sequence[Row], groups: list[list[Completion]]) -> None:
-        """Give the fitted judge its first pairs."""
-        outputs = [[read(completion, self.cfg, self.chat) for completion in g] for g in groups]
-        self.judge(rows, [[output for output in group if output.well_formed] for group in outputs])
+    def read(self, completion: Completion) -> Rollout:
+        """A malformed rollout is never judged: it comes last, or is left out if the run says so."""
+        rollout = Rollout(read(completion, self.cfg, self.chat))
+        left_out = self.cfg.mask_truncated and not completion.stopped
+        if not rollout.output.well_formed and not left_out:
+            rollout.reward = reward.malformed_reward(self.cfg.reward, self.band)
+        return rollout
 
-    def metrics(self) -> Row:
-        """Means over every process's latest rollouts."""
-        rollouts = parallel.gather([rollout for group in self.latest for rollout in group])
-        judged = [rollout for rollout in rollouts if rollout.output.well_formed]
-        scores = [rollout.score for rollout in judged if not math.isnan(rollout.score)]
-        columns: dict[str, Sequence[float]] = {
-            "reward": [rollout.reward for rollout in rollouts if not math.isnan(rollout.reward)],
-            "score": scores,
-            "penalty": [rollout.penalty for rollout in judged],
-            "words": [len(reward.words(rollout.output.reply)) for rollout in judged],
-            "malformed": [not rollout.output.well_formed for rollout in rollouts],
-        }
-        if self.cfg.reward == "turing":  # how often the judge picks the real reply
-            columns["judge_accuracy"] = [0.5 if score == 4 else score < 4 for score in scores]
-        means = {name: fmean(values) if values else None for name, values in columns.items()}
-        return means | {"judge_failures": len(judged) - len(scores)}
-
-    def show_one_group(self, rows: Sequence[Row], step: int, path: Path) -> None:
-        """Save the step's first group, for the report."""
-        if not (parallel.is_main() and rows):
-            return
-        group = self.latest[0]
-        rewards = torch.tensor([[rollout.reward for rollout in group]])
-        advantages = group_advantages(rewards, self.cfg.normalise)[0].tolist()
-        shown = []
-        for rollout, advantage in zip(group, advantages, strict=True):
-            numbers = {"score": rollout.score, "penalty": rollout.penalty, "reward": rollout.reward}
-            known = {name: None if math.isnan(value) else value for name, value in numbers.items()}
-            shown.append(rollout.output._asdict() | known | {"advantage": advantage})
-        context = show_context(rows[0]["context"], self.cfg.context_chars)
-        write_json(
-            path, {"step": step, "context": context, "truth": rows[0]["reply"], "rollouts": shown}
-        )
+    def grade(self, rollout: Rollout, score: float, truth: str) -> None:
+        rollout.score = rollout.reward = score
+        if self.cfg.reward == "turing":
+            rollout.reward = reward.turing_reward(score, reward.RATING_CAP if self.cfg.cap else 7)
+        if self.cfg.length_band:
+            rollout.penalty = reward.length_penalty(rollout.output.reply, truth, self.band)
+            rollout.reward -= rollout.penalty
 
     def judge(self, rows: Sequence[Row], outputs: list[list[Output]]) -> list[list[float]]:
         replies = [[output.reply for output in group] for group in outputs]
@@ -170,3 +133,45 @@ class Scorer:
             [reward.logprob_reward(next(scores).logprobs[-len(truth) :].tolist()) for _ in group]
             for truth, group in zip(truths, groups, strict=True)
         ]
+
+    def warm_up(self, rows: list[Row], prompts: list[Ids], seeds: list[int], how: Sampling) -> None:
+        """Give the fitted judge its first pairs: two samples a row from the SFT policy."""
+        parallel.say("Fitting the judge to tell real replies from the SFT policy's")
+        cfg, two = self.cfg, replace(how, group=2)
+        groups = sample(self.policy, prompts, seeds, two, cfg.batch_tokens, cfg.cache_tokens)
+        outputs = [[read(completion, cfg, self.chat) for completion in group] for group in groups]
+        self.judge(rows, [[output for output in group if output.well_formed] for group in outputs])
+
+    def metrics(self) -> Row:
+        """Means over every process's latest rollouts."""
+        rollouts = parallel.gather([rollout for group in self.latest for rollout in group])
+        judged = [rollout for rollout in rollouts if rollout.output.well_formed]
+        scores = [rollout.score for rollout in judged if not math.isnan(rollout.score)]
+        columns: dict[str, Sequence[float]] = {
+            "reward": [rollout.reward for rollout in rollouts if not math.isnan(rollout.reward)],
+            "score": scores,
+            "penalty": [rollout.penalty for rollout in judged],
+            "words": [len(reward.words(rollout.output.reply)) for rollout in judged],
+            "malformed": [not rollout.output.well_formed for rollout in rollouts],
+        }
+        if self.cfg.reward == "turing":  # how often the judge picks the real reply
+            columns["judge_accuracy"] = [0.5 if score == 4 else score < 4 for score in scores]
+        means = {name: fmean(values) if values else None for name, values in columns.items()}
+        return means | {"judge_failures": len(judged) - len(scores)}
+
+    def show_one_group(self, rows: Sequence[Row], step: int, path: Path) -> None:
+        """Save the step's first group, for the report."""
+        if not (parallel.is_main() and rows):
+            return
+        group = self.latest[0]
+        rewards = torch.tensor([[rollout.reward for rollout in group]])
+        advantages = group_advantages(rewards, self.cfg.normalise)[0].tolist()
+        shown = []
+        for rollout, advantage in zip(group, advantages, strict=True):
+            numbers = {"score": rollout.score, "penalty": rollout.penalty, "reward": rollout.reward}
+            known = {name: None if math.isnan(value) else value for name, value in numbers.items()}
+            shown.append(rollout.output._asdict() | known | {"advantage": advantage})
+        context = show_context(rows[0]["context"], self.cfg.context_chars)
+        write_json(
+            path, {"step": step, "context": context, "truth": rows[0]["reply"], "rollouts": shown}
+        )

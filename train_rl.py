@@ -11,9 +11,10 @@ One departure from the textbook: a prompt is computed once for its whole group (
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -21,6 +22,7 @@ from torch import Tensor
 import grpo
 import lora
 import parallel
+import training
 from chat import Chat
 from config import Config
 from eval import check_evaluators, evaluate
@@ -32,17 +34,8 @@ from sample import Completion, Sampling, sample
 from scoring import Scorer, check_judge
 from shared_prompt import Ids, Prefix, pack_prompts, prefill, score
 from train_sft import prepare_sft
-from training import (
-    Checkpoints,
-    apply_gradients,
-    batch_at,
-    load_policy,
-    make_optimizer,
-    read_checkpoint,
-    steps_done,
-)
 
-Groups = list[list[Completion]]
+Groups = list[list[Completion]]  # for each prompt, its samples
 
 
 def grpo_step(
@@ -54,115 +47,96 @@ def grpo_step(
     how: Sampling,
     cfg: Config,
 ) -> Row:
-    """Sample, score, compare within each group, update."""
-    # Sampling and the update need the same pass over the prompts, so we keep its graph for as
-    # many of them as memory allows.
-    parts = list(
-        pack_prompts(prompts, cfg.batch_tokens, [how.group * how.max_tokens] * len(prompts))
-    )
-    kept = [
-        prefill(policy, prompts[p])
-        for p in parts
-        if sum(map(len, prompts[: p.stop])) <= cfg.kept_tokens
-    ]
-    groups = sample(policy, prompts, seeds, how, cfg.batch_tokens, cfg.cache_tokens, sum(kept, []))
+    # The update goes through the prompts in parts that fit in memory. It needs the same pass over
+    # them as sampling does, so for the first few parts we make that pass now and keep its graph.
+    room = [how.group * how.max_tokens] * len(prompts)
+    parts = list(pack_prompts(prompts, cfg.batch_tokens, room))
+    early = [part for part in parts if sum(map(len, prompts[: part.stop])) <= cfg.kept_tokens]
+    kept = [prefill(policy, prompts[part]) for part in early]
 
+    # 1. Sample a group of completions for each prompt.
+    groups = sample(policy, prompts, seeds, how, cfg.batch_tokens, cfg.cache_tokens, chain(*kept))
+
+    # 2. Score them, and compare each with the rest of its group.
     rewards = reward(groups)  # (prompts, group); NaN where the judge failed
-    advantages = grpo.group_advantages(rewards, cfg.normalise)
+    advantages, scored = grpo.group_advantages(rewards, cfg.normalise), ~rewards.isnan()
 
-    totals = torch.zeros(4)
+    # 3. Add up the gradient of every scored token's loss.
+    sums: dict[str, float] = defaultdict(float)
     for part in parts:
         prefixes = kept.pop(0) if kept else prefill(policy, prompts[part])
-        scored = ~rewards[part].isnan()
-        totals += backward(
-            policy, prompts[part], prefixes, groups[part], advantages[part], scored, cfg
-        )
-    metrics = apply_gradients(optimizer, totals[0].item(), int(totals[1]), cfg.max_grad_norm)
-    kl, entropy = (parallel.add_up(totals[2:]) / max(metrics["tokens"], 1)).tolist()
-    return metrics | {"kl": kl, "entropy": entropy}
+        terms = token_losses(policy, prompts[part], prefixes, groups[part], advantages[part], cfg)
+        counted = per_token(scored[part], groups[part]).to(policy.device)
+        terms["loss"][counted].sum().backward()
+        for name, values in terms.items():
+            sums[name] += values[counted].sum().item()
+        sums["tokens"] += int(counted.sum())
+
+    # 4. Divide by the number of those tokens, and step.
+    return training.apply_gradients(optimizer, sums, cfg.max_grad_norm)
 
 
-def backward(
+def per_token(values: Tensor, groups: Groups) -> Tensor:
+    """(prompts, group) to (tokens,): each completion's value, once for each of its tokens."""
+    lengths = torch.tensor([len(completion.ids) for group in groups for completion in group])
+    return values.flatten().repeat_interleave(lengths)
+
+
+def token_losses(
     policy: Transformer,
     prompts: list[Ids],
     prefixes: list[Prefix],
     groups: Groups,
     advantages: Tensor,
-    scored: Tensor,
     cfg: Config,
-) -> Tensor:
-    """Add a few groups' gradient. Returns sums over their scored tokens: loss, 1, KL, entropy."""
+) -> dict[str, Tensor]:
+    """The loss, KL and entropy (tokens,) at each token, all completions end to end."""
     ids = [[completion.ids for completion in group] for group in groups]
     if cfg.kl:
         with torch.no_grad(), lora.disabled(policy):  # without its RL adapter, it is the SFT policy
             reference = score(policy, prefill(policy, prompts), ids, cfg.temperature).logprobs
     scores = score(policy, prefixes, ids, cfg.temperature)
-    logprobs = scores.logprobs  # (tokens,), all completions end to end
-
-    def per_token(values: Tensor) -> Tensor:
-        return values.flatten().repeat_interleave(torch.tensor(scores.lengths)).to(logprobs.device)
+    logprobs, advantages = scores.logprobs, per_token(advantages, groups).to(policy.device)
 
     # With one update a batch, this policy is the one that sampled: the ratio is 1, never clipped.
-    loss = grpo.clipped_loss(
-        logprobs, logprobs.detach(), per_token(advantages), cfg.clip_low, cfg.clip_high
-    )
-    kl = grpo.kl_estimate(logprobs, reference) if cfg.kl else torch.zeros_like(loss)
-    columns = torch.stack([loss + cfg.kl * kl, torch.ones_like(loss), kl, scores.entropies])
-    sums = columns[:, per_token(scored)].sum(dim=1)
-    sums[0].backward()
-    return sums.detach().cpu()
+    old_logprobs = logprobs.detach()
+    surrogate = grpo.clipped_loss(logprobs, old_logprobs, advantages, cfg.clip_low, cfg.clip_high)
+    kl = grpo.kl_estimate(logprobs, reference) if cfg.kl else torch.zeros_like(logprobs)
+    return {"loss": surrogate + cfg.kl * kl, "kl": kl, "entropy": scores.entropies}
 
 
 def train(run: Run, steps: int) -> None:
     cfg, rows, chat = run.cfg, run.rows("rl"), Chat(run.folder(run.cfg.model))
     seed = seed_of(cfg.seed, "rl", cfg.rl_seed)
-    policy = load_policy(run, "sft")
+    policy = training.load_policy(run, "sft")
     lora.add(policy, cfg.rank, cfg.alpha, seed=seed)
-    optimizer = make_optimizer(policy, cfg.lr, cfg)
+    optimizer = training.make_optimizer(policy, cfg.lr, cfg)
     scorer = Scorer(run, policy, chat)
-    checkpoints = Checkpoints(run, cfg.name, policy, optimizer)
-    how = Sampling(
-        cfg.new_tokens,
-        chat.stop_ids,
-        cfg.group,
-        cfg.temperature,
-        cfg.top_p,
-        cfg.top_k,
-        cfg.presence_penalty,
-    )
+    checkpoints = training.Checkpoints(run, cfg.name, policy, optimizer)
+    shaping = dict(top_p=cfg.top_p, presence_penalty=cfg.presence_penalty)
+    how = Sampling(cfg.new_tokens, chat.stop_ids, cfg.group, cfg.temperature, cfg.top_k, **shaping)
 
     def draw(step: int, size: int, purpose: str) -> tuple[list[Row], list[Ids], list[int]]:
-        """This process's rows of a step, their prompts and their sampling seeds."""
-        chosen = parallel.share(
-            list(enumerate(batch_at(step, size, len(rows), seed_of(seed, purpose))))
-        )
-        batch = [rows[index] for _, index in chosen]
-        seeds = [seed_of(seed, purpose, step, place) for place, _ in chosen]
-        return batch, [policy_prompt(row, cfg, chat) for row in batch], seeds
+        """This process's rows of a step, their prompts, and their sampling seeds."""
+        chosen = training.batch_at(step, size, len(rows), seed_of(seed, purpose))
+        seeds = [seed_of(seed, purpose, step, place) for place in range(len(chosen))]
+        batch = [rows[index] for index in parallel.share(chosen)]
+        return batch, [policy_prompt(row, cfg, chat) for row in batch], parallel.share(seeds)
 
     if checkpoints.step == 0:
         parallel.on_main(lambda: run.record(cfg.name))
-    if scorer.fitted and checkpoints.step:
-        scorer.fitted.state = read_checkpoint(checkpoints.path, "judge")[1]
+        if scorer.fitted:
+            scorer.warm_up(*draw(0, cfg.judge_warmup, "warm-up"), how)
     elif scorer.fitted:
-        parallel.say("Fitting the judge to tell real replies from the SFT policy's")
-        batch, prompts, seeds = draw(0, cfg.judge_warmup, "warm-up")
-        pairs = replace(how, group=2)
-        scorer.warm_up(
-            batch, sample(policy, prompts, seeds, pairs, cfg.batch_tokens, cfg.cache_tokens)
-        )
+        scorer.fitted.state = training.read_checkpoint(checkpoints.path, "judge")[1]
 
-    bar = parallel.progress(
-        range(checkpoints.step, steps), "RL", initial=checkpoints.step, total=steps
-    )
-    for step in bar:
+    for step in checkpoints.steps_left(steps):
         started = time.perf_counter()
         batch, prompts, seeds = draw(step, cfg.prompts, "step")
         metrics = grpo_step(policy, optimizer, prompts, seeds, partial(scorer, batch), how, cfg)
         metrics |= scorer.metrics() | {"seconds": time.perf_counter() - started}
         scorer.show_one_group(batch, step + 1, run.out / cfg.name / "group.json")
-        checkpoints.save(metrics, steps, scorer.fitted.state if scorer.fitted else None)
-        bar.set_postfix({name: metrics[name] for name in ("reward", "kl")}, refresh=False)
+        checkpoints.save(metrics, scorer.fitted.state if scorer.fitted else None)
 
 
 def main(run: Run) -> None:
@@ -173,7 +147,7 @@ def main(run: Run) -> None:
     prepare_sft(run)
     count = len(run.rows("rl"))
     steps = cfg.steps or math.ceil(cfg.epochs * count / min(cfg.prompts, count))
-    if (done := steps_done(run, cfg.name)) < steps:
+    if (done := training.steps_done(run, cfg.name)) < steps:
         train(run, steps)
     else:
         parallel.say(f"{run.out / cfg.name} has done {done} steps; a larger --steps continues it")

@@ -107,7 +107,7 @@ def sft_step(
         loss = -logprobs.sum()
         loss.backward()
         total, tokens = total + loss.item(), tokens + len(logprobs)
-    return apply_gradients(optimizer, total, tokens, cfg.max_grad_norm)
+    return apply_gradients(optimizer, {"loss": total, "tokens": tokens}, cfg.max_grad_norm)
 
 
 def train(run: Run) -> None:
@@ -118,17 +118,13 @@ def train(run: Run) -> None:
     optimizer = make_optimizer(model, cfg.sft_lr, cfg)
     checkpoints = Checkpoints(run, "sft", model, optimizer)
     steps = max(1, math.ceil(cfg.sft_epochs * len(examples) / min(cfg.sft_batch, len(examples))))
-    bar = parallel.progress(
-        range(checkpoints.step, steps), "SFT", initial=checkpoints.step, total=steps
-    )
-    for step in bar:
+    for step in checkpoints.steps_left(steps):
         started = time.perf_counter()
         torch.manual_seed(seed_of(cfg.seed, "dropout", step, parallel.rank()))
         optimizer.param_groups[0]["lr"] = learning_rate(step, steps, cfg)
         batch = batch_at(step, cfg.sft_batch, len(examples), seed_of(cfg.seed, "sft"))
         metrics = sft_step(model, optimizer, [examples[i] for i in parallel.share(batch)], cfg)
-        checkpoints.save(metrics | {"seconds": time.perf_counter() - started}, steps)
-        bar.set_postfix(loss=f"{metrics['loss']:.2f}", refresh=False)
+        checkpoints.save(metrics | {"seconds": time.perf_counter() - started})
     parallel.wait()
 
 

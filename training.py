@@ -1,7 +1,9 @@
 """What SFT and RL share: the order of rows, the optimiser step, and checkpoints."""
 
 import json
+import math
 import random
+from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 
@@ -36,27 +38,30 @@ def make_optimizer(model: Transformer, lr: float, cfg: Config) -> AdamW:
     return AdamW(lora.parameters(model).values(), lr, weight_decay=cfg.weight_decay, fused=True)
 
 
-def apply_gradients(optimizer: AdamW, loss: float, tokens: int, max_norm: float) -> Row:
-    """Step on the token mean. Callers add up gradients of the token *sum*, in any pieces and on
-    any number of processes; dividing once, here, makes the pieces irrelevant."""
+def apply_gradients(optimizer: AdamW, sums: dict[str, float], max_norm: float) -> Row:
+    """Step on the token mean, and return the token mean of each of `sums` (`loss`, `tokens`...).
+
+    Callers add up gradients of the token *sum*, in any pieces and on any number of processes.
+    Dividing once, here, makes the pieces irrelevant.
+    """
+    everyone = parallel.gather([sums])
+    totals = {name: sum(own.get(name, 0) for own in everyone) for own in everyone for name in own}
+    tokens = int(totals.pop("tokens"))
     parameters = optimizer.param_groups[0]["params"]
-    for parameter in parameters:
-        if parameter.grad is None:
-            parameter.grad = torch.zeros_like(parameter)
-    flat = parallel.add_up(torch.cat([parameter.grad.flatten() for parameter in parameters]))
-    loss, tokens = parallel.add_up(torch.tensor([loss, tokens], dtype=torch.float64)).tolist()
-    norm = flat.div_(max(tokens, 1)).norm()
-    if not (norm + loss).isfinite():
+    grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+    flat = parallel.add_up(torch.cat([grad.flatten() for grad in grads])).div_(max(tokens, 1))
+    norm = flat.norm().item()
+    if not math.isfinite(norm + totals["loss"]):
         raise ValueError("the loss or its gradient is not finite; the last checkpoint is untouched")
-    flat *= (max_norm / (norm + 1e-6)).clamp(max=1)
-    for parameter, grad in zip(
-        parameters, flat.split([p.numel() for p in parameters]), strict=True
-    ):
+    flat *= min(1.0, max_norm / (norm + 1e-6))
+    sizes = [parameter.numel() for parameter in parameters]
+    for parameter, grad in zip(parameters, flat.split(sizes), strict=True):
         parameter.grad = grad.view_as(parameter)
     if tokens:
         optimizer.step()
     optimizer.zero_grad()
-    return {"loss": loss / max(tokens, 1), "grad_norm": norm.item(), "tokens": int(tokens)}
+    means = {name: total / max(tokens, 1) for name, total in totals.items()}
+    return means | {"grad_norm": norm, "tokens": tokens}
 
 
 def read_checkpoint(path: Path, part: str = "") -> tuple[Row, dict[str, Tensor]]:
@@ -96,7 +101,17 @@ class Checkpoints:
             self.history = read_rows(self.log)[: self.step]  # the log may be a step ahead
         parallel.wait()  # everyone has read before the first process writes
 
-    def save(self, metrics: Row, steps: int, judge: dict[str, Tensor] | None = None) -> None:
+    def steps_left(self, steps: int) -> Iterator[int]:
+        """The steps still to do, under a progress bar."""
+        self.steps, label = steps, self.path.parent.name
+        bar = parallel.progress(range(self.step, steps), label, initial=self.step, total=steps)
+        for step in bar:
+            yield step
+            latest = self.history[-1]
+            shown = ("reward", "kl") if "reward" in latest else ("loss",)
+            bar.set_postfix({name: latest[name] for name in shown}, refresh=False)
+
+    def save(self, metrics: Row, judge: dict[str, Tensor] | None = None) -> None:
         self.step += 1
         self.history.append({"step": self.step} | metrics)
         if not parallel.is_main():
@@ -109,7 +124,8 @@ class Checkpoints:
         tensors |= {f"judge/{name}": value.contiguous() for name, value in (judge or {}).items()}
         write_rows(self.log, self.history)
         write(
-            self.path, save(tensors, {"progress": json.dumps({"step": self.step, "steps": steps})})
+            self.path,
+            save(tensors, {"progress": json.dumps({"step": self.step, "steps": self.steps})}),
         )
 
 

@@ -8,6 +8,7 @@ from statistics import fmean
 import pytest
 import torch
 from mock_server import completion
+from publish import publish
 from tiny import run_script
 
 import human_test
@@ -108,7 +109,7 @@ def hostile(copy):
 def test_the_report_shows_a_step_and_keeps_text_as_text(page, hostile, copy):
     run, rows, replies = hostile
     page.goto(report.write_page(run, read_json(copy / "eval/results.json"), rows, replies).as_uri())
-    assert page.locator("svg").count() == 4 and page.locator("img, script").count() == 0
+    assert page.locator("polyline").count() == 2 * 4 and page.locator("img, script").count() == 0
     assert page.locator("table").nth(1).locator("tr").count() == 1 + 4
     assert f"one {HOSTILE}" in page.inner_text("body")
 
@@ -156,3 +157,12 @@ def test_validation_rows_are_evaluated_apart_from_the_test_rows(do, copy, finish
     users = {row["user_id"] for row in read_rows(copy / "eval_val/generations.jsonl")}
     assert users == {row["user_id"] for row in read_rows(copy / "data/val.jsonl")}
     assert (copy / "report.html").read_bytes() == (finished / "report.html").read_bytes()
+
+
+def test_what_is_published_holds_no_users_text(finished, tmp_path):
+    assert "| turing − sft |" in publish(finished, tmp_path)
+    published = "".join(path.read_text("utf-8") for path in tmp_path.iterdir())
+    assert "model_detector" in published and "<polyline" in published
+    assert not any(
+        row["truth"] in published for row in read_rows(finished / "eval/generations.jsonl")
+    )

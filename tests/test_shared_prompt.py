@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import lora
 import sample as sampler
 import shared_prompt
-from attention import PlainBackward, blockwise, causal_attention
+from attention import PlainBackward, blockwise, fused
 from sample import Sampling, pick, sample
 from shared_prompt import pack_prompts, prefill, score
 
@@ -58,7 +58,7 @@ def test_a_row_scores_the_same_alone_and_in_a_ragged_batch(tiny, device, dtype, 
     assert all(p.grad.isfinite().all() and p.grad.any() for p in lora.parameters(model).values())
 
 
-@pytest.mark.parametrize("attend", [blockwise, PlainBackward.apply, causal_attention])
+@pytest.mark.parametrize("attend", [blockwise, PlainBackward.apply, fused])
 @pytest.mark.parametrize(("new", "keys"), [(1, 1), (300, 300), (130, 1100)])
 def test_each_attention_path_equals_a_dense_mask(attend, new, keys):
     q, k, v = (
@@ -96,10 +96,18 @@ class Largest(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_memory_is_linear_in_a_12500_token_prompt(tiny, device):
+@needs_cuda
+def test_a_12500_token_prompt_needs_no_dense_mask_on_cuda(tiny):
+    model, prompt = with_adapter(tiny, torch.bfloat16, "cuda"), random_ids(12_500)
+    torch.cuda.reset_peak_memory_stats()
+    before, prefixes = torch.cuda.memory_allocated(), prefill(model, [prompt[:20], prompt])
+    score(model, prefixes[1:], [[random_ids(16)] * 4]).logprobs.sum().backward()
+    assert torch.cuda.max_memory_allocated() - before < 12_500**2 * 2  # one bf16 square
+
+
+def test_memory_is_linear_in_a_12500_token_prompt(tiny):
     def footprint(length):
-        model, kept, prompt = with_adapter(tiny, device=device), {}, random_ids(length)
+        model, kept, prompt = with_adapter(tiny), {}, random_ids(length)
 
         def keep(x):
             kept[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()

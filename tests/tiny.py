@@ -30,7 +30,8 @@ VOCAB = 640  # wider than the tokenizer, as Qwen's is
 SETTINGS = dict(
     sft_rows=12, rl_rows=6, val_rows=4, test_rows=8, rows_per_user=2, max_reply_words=10,
     history_chars=100, context_chars=100, new_tokens=48, persona_words=2, trace_words=2,
-    sft_batch=4, sft_epochs=2.0, sft_lr=0.0005, sft_rank=8, steps=2, prompts=2, group=4, lr=0.003, rank=4,
+    sft_batch=4, sft_epochs=2.0, sft_lr=0.0005,
+    sft_rank=8, steps=2, prompts=2, group=4, lr=0.003, rank=4,
     temperature=0.9, judge_warmup=3, dtype="float32", device="cpu",
 )  # fmt: skip
 
