@@ -52,9 +52,10 @@ class Config:
     trace_words: int = setting(12, "sft", "most words in a trace", least=1)
     attempts: int = setting(3, "persona sft", "tries at a persona field or trace", least=1)
 
-    sft_epochs: float = setting(1.5, "sft", "passes over the SFT rows")
-    sft_batch: int = setting(2, "sft", "rows in an SFT step", least=1)
-    sft_lr: float = setting(1e-3, "sft", "peak learning rate of the cosine schedule")
+    sft_epochs: float = setting(2.5, "sft", "passes over the SFT rows")
+    sft_batch: int = setting(4, "sft", "rows in an SFT step", least=1)
+    sft_together: int = setting(4, "sft", "neighbouring rows that are shuffled as one", least=1)
+    sft_lr: float = setting(4e-3, "sft", "peak learning rate of the cosine schedule")
     sft_warmup: float = setting(0.05, "sft", "share of steps that warm up", most=1)
     sft_rank: int = setting(16, "sft", "rank of the SFT adapter", least=1)
     sft_alpha: float = setting(32.0, "sft", "alpha of the SFT adapter")
@@ -70,7 +71,7 @@ class Config:
     rl_seed: int = setting(0, "rl", "another seed for RL alone, from the same SFT start")
     prompts: int = setting(2, "rl", "prompts in a step", least=1)
     group: int = setting(6, "rl", "samples for each prompt", least=2)
-    lr: float = setting(1.5e-4, "rl", "learning rate, constant")
+    lr: float = setting(5e-5, "rl", "learning rate, constant")
     rank: int = setting(16, "rl", "rank of the RL adapter", least=1)
     alpha: float = setting(32.0, "rl", "alpha of the RL adapter")
     kl: float = setting(0.1, "rl", "weight of the KL estimate to the SFT policy")
@@ -78,7 +79,7 @@ class Config:
     clip_high: float = setting(0.2, "rl", "the ratio is clipped above at 1 plus this")
     normalise: bool = setting(True, "rl", "divide advantages by the group's standard deviation")
     mask_truncated: bool = setting(False, "rl", "leave out rollouts that hit the token limit")
-    temperature: float = setting(0.7, "rl", "sampling temperature in RL", least=0.01)
+    temperature: float = setting(0.9, "rl", "sampling temperature in RL", least=0.01)
     top_p: float = setting(1.0, "rl", "nucleus sampling in RL", least=1e-6, most=1)
     top_k: int = setting(0, "rl", "top-k sampling in RL (0: off)")
     presence_penalty: float = setting(0.0, "rl", "taken off the logit of a token already written")
@@ -94,7 +95,7 @@ class Config:
 
     split: str = setting("test", "", "rows to evaluate on", choices=("test", "val"))
     systems: tuple[str, ...] = setting((), "", "policies to evaluate (default: all in the folder)")
-    eval_temperature: float = setting(0.7, "", "sampling temperature in evaluation")
+    eval_temperature: float = setting(0.9, "", "sampling temperature in evaluation")
     sft_temperature: float = setting(0.0, "", "SFT's own evaluation temperature (0: the same)")
     detector: str = setting("", "", "the detector's frozen model (default: the base model)")
     eval_judge: str = setting("", "", "model that gives the paper's three scores (default: none)")
@@ -127,15 +128,16 @@ LAYERS: list[tuple[dict[str, str], dict[str, Any]]] = [
     ({"preset": "small"}, dict(
         test_share=0.35, sft_rows=640, rl_rows=1200, val_rows=200, test_rows=800,
         representation="history", reasoning=False, history_chars=360, context_chars=320,
-        new_tokens=80, sft_epochs=1.0, sft_batch=8, sft_lr=5e-4,
-        steps=60, prompts=4, group=8, judge_warmup=128, temperature=0.9, eval_temperature=0.9,
+        new_tokens=80, sft_epochs=1.0, sft_batch=8, sft_together=1, sft_lr=5e-4,
+        steps=60, prompts=4, group=8, lr=1.5e-4, judge_warmup=128,
     )),
     ({"preset": "paper"}, dict(
         test_share=0.1, max_reply_words=0, rows_per_user=0,
         sft_rows=0, rl_rows=0, val_rows=0, test_rows=0,
         model="Qwen/Qwen3-8B", helper="", persona_words=60, trace_words=120, attempts=10,
         history_chars=50_000, context_chars=25_000, prompt_tokens=12_500, new_tokens=1024,
-        sft_epochs=3.0, sft_batch=128, sft_lr=2e-4, sft_rank=64, sft_alpha=128.0, sft_dropout=0.05,
+        sft_epochs=3.0, sft_batch=128, sft_together=1, sft_lr=2e-4,
+        sft_rank=64, sft_alpha=128.0, sft_dropout=0.05,
         steps=0, prompts=128, group=4, lr=1e-5, rank=64, alpha=32.0, kl=1e-3,
         temperature=0.6, presence_penalty=0.5,
         judge="Qwen/Qwen3.5-397B-A17B", eval_judge="claude-sonnet-4-6",

@@ -4,7 +4,6 @@ A conversation is a list of turns, {"speaker": "me" | "op" | "other" | "assistan
 A row has a `context` (one conversation), a `history` (several) and perhaps a `persona`.
 """
 
-import re
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,10 +15,8 @@ from sample import Completion
 Turns = list[dict[str, str]]
 SPEAKERS = {"me": "Me", "op": "OP", "other": "Other", "assistant": "Assistant"}
 INSTRUCTION = "Play the person called Me. Write only their next message."
-INSTRUCTION_WITH_REASONING = (
-    'Play the person called Me. Write a "Thought:" line, then their "Reply:".'
-)
-REPLY_MARKER = re.compile(r"^ *Reply:", re.MULTILINE)
+INSTRUCTION_WITH_REASONING = "Play the person called Me. Think for one line, then reply."
+MARKER = "Reply:"
 USEFUL_CHARS = 100  # a turn cut shorter than this says too little to be worth its place
 
 
@@ -126,8 +123,8 @@ def policy_prompt(row: Row, cfg: Config, chat: Chat) -> list[int]:
 
 
 def thought_text(thought: str) -> str:
-    """What comes before the reply, with reasoning on. On one line, it cannot hold the marker."""
-    return f"Thought: {' '.join(thought.split())}\nReply:"
+    """What comes before the reply, with reasoning on. Only its end is the marker."""
+    return f"Thought: {' '.join(thought.split()).replace(MARKER, 'reply:')}\n{MARKER}"
 
 
 def target_ids(thought: str | None, reply: str, chat: Chat) -> list[int]:
@@ -145,7 +142,7 @@ class Output(NamedTuple):
 def parse(text: str, stopped: bool, reasoning: bool) -> Output:
     thought, reply = "", text
     if reasoning:
-        thought, reply = [*REPLY_MARKER.split(text, maxsplit=1), ""][:2]
+        thought, _, reply = text.partition(MARKER)
     thought, reply = thought.strip().removeprefix("Thought:").strip(), reply.strip()
     thinks_again = reasoning and "\nThought:" in reply
     return Output(thought, reply, stopped and bool(reply) and not thinks_again)

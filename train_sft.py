@@ -111,10 +111,10 @@ def sft_step(
 
 
 def train(run: Run) -> None:
-    cfg = run.cfg
+    cfg, seed = run.cfg, seed_of(run.cfg.seed, "sft")
     examples = parallel.on_main(lambda: prepare_examples(run))
     model = run.load(cfg.model).train()
-    lora.add(model, cfg.sft_rank, cfg.sft_alpha, cfg.sft_dropout, seed_of(cfg.seed, "sft"))
+    lora.add(model, cfg.sft_rank, cfg.sft_alpha, cfg.sft_dropout, seed)
     optimizer = make_optimizer(model, cfg.sft_lr, cfg)
     checkpoints = Checkpoints(run, "sft", model, optimizer)
     steps = max(1, math.ceil(cfg.sft_epochs * len(examples) / min(cfg.sft_batch, len(examples))))
@@ -122,7 +122,7 @@ def train(run: Run) -> None:
         started = time.perf_counter()
         torch.manual_seed(seed_of(cfg.seed, "dropout", step, parallel.rank()))
         optimizer.param_groups[0]["lr"] = learning_rate(step, steps, cfg)
-        batch = batch_at(step, cfg.sft_batch, len(examples), seed_of(cfg.seed, "sft"))
+        batch = batch_at(step, cfg.sft_batch, len(examples), seed, cfg.sft_together)
         metrics = sft_step(model, optimizer, [examples[i] for i in parallel.share(batch)], cfg)
         checkpoints.save(metrics | {"seconds": time.perf_counter() - started})
     parallel.wait()

@@ -22,16 +22,21 @@ from run import Run, read_record
 
 
 @lru_cache(maxsize=2)
-def shuffled(count: int, seed: int, epoch: int) -> list[int]:
-    return random.Random(seed_of(seed, epoch)).sample(range(count), count)
+def shuffled(count: int, seed: int, epoch: int, together: int) -> list[int]:
+    runs = range(0, count, together)
+    starts = random.Random(seed_of(seed, epoch)).sample(runs, len(runs))
+    return [row for start in starts for row in range(start, min(start + together, count))]
 
 
-def batch_at(step: int, size: int, count: int, seed: int) -> list[int]:
-    """The rows of a step, from the step's number alone: epoch after epoch, each shuffled anew."""
+def batch_at(step: int, size: int, count: int, seed: int, together: int = 1) -> list[int]:
+    """The rows of a step, from the step's number alone: epoch after epoch, each shuffled anew.
+
+    A user's rows are neighbours, and `prefill` computes neighbours' history once. So the batch is
+    sorted, and the shuffle can keep runs of `together` rows.
+    """
     size = min(size, count)
     places = range(step * size, (step + 1) * size)
-    # Sorted, a user's rows are neighbours, and `prefill` computes their history once.
-    return sorted(shuffled(count, seed, place // count)[place % count] for place in places)
+    return sorted(shuffled(count, seed, at // count, together)[at % count] for at in places)
 
 
 def make_optimizer(model: Transformer, lr: float, cfg: Config) -> AdamW:

@@ -73,7 +73,7 @@ def test_what_sft_teaches_parses_back_even_with_markers_inside(thought, reply):
     output = parse(
         f"{thought_text(thought + chr(10) + 'Reply: early')} {reply}", True, reasoning=True
     )
-    assert output.reply == reply and output.well_formed and output.thought.endswith("Reply: early")
+    assert output.reply == reply and output.well_formed and output.thought.endswith("reply: early")
 
 
 @given(st.text().filter(lambda text: "Reply:" not in text))
