@@ -1,6 +1,7 @@
 """Read chats with an assistant: PRISM's conversations.jsonl, or a log of OpenAI-style messages."""
 
 import json
+from collections.abc import Iterable
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -89,8 +90,8 @@ class ChatLog(Corpus):
         elif not self.db.execute("INSERT OR IGNORE INTO chat VALUES (?, ?, ?, ?)", values).rowcount:
             self.dropped["conversations that repeat another"] += 1  # history would give it away
 
-    def users(self) -> dict[str, int]:
-        return dict(self.db.execute("SELECT user, COUNT(*) FROM chat GROUP BY user"))
+    def users(self) -> Iterable[tuple[str, int]]:
+        return self.db.execute("SELECT user, COUNT(*) FROM chat GROUP BY user")
 
     def conversations(self, user: str) -> list[Conversation]:
         conversations = []

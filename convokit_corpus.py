@@ -5,7 +5,7 @@ import json
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -122,14 +122,14 @@ class ConvoKit(Corpus):
             self.dropped[fault] += 1
         return post, thread, parent, user, time, text, subreddit, parent is not None and not fault
 
-    def users(self) -> dict[str, int]:
+    def users(self) -> Iterable[tuple[str, int]]:
         self.db.executescript("""
             CREATE INDEX post_id ON post (id, thread);
             CREATE INDEX post_user ON post (user, thread) WHERE usable;
             CREATE INDEX thread_id ON thread (id);
         """)
         query = "SELECT user, COUNT(DISTINCT thread) FROM post WHERE usable GROUP BY user"
-        return dict(self.db.execute(query))
+        return self.db.execute(query)
 
     def conversations(self, user: str) -> list[Conversation]:
         """Each thread, cut to the user's last comment in it and what stands above that."""

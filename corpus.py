@@ -4,6 +4,7 @@ import math
 import re
 import sqlite3
 from collections import Counter
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,8 +31,8 @@ class Corpus:
     def add(self, path: Path) -> None:
         raise NotImplementedError
 
-    def users(self) -> dict[str, int]:
-        """Each user's number of conversations."""
+    def users(self) -> Iterable[tuple[str, int]]:
+        """Each user, with their number of conversations."""
         raise NotImplementedError
 
     def conversations(self, user: str) -> list[Conversation]:

@@ -48,11 +48,14 @@ def rows_of(
 
 
 def build_splits(corpus: Corpus, cfg: Config) -> dict[str, list[Row]]:
-    counts, dropped = corpus.users(), corpus.dropped
+    users, dropped = [], corpus.dropped
     too_few = f"users with fewer than {cfg.min_conversations} conversations"
-    users = [user for user, count in counts.items() if count >= cfg.min_conversations]
+    for user, count in corpus.users():
+        if count >= cfg.min_conversations:
+            users.append(user)
+        else:
+            dropped[too_few] += 1
     users.sort(key=lambda user: seed_of(cfg.seed, user))
-    dropped[too_few] += len(counts) - len(users)
     held_out = {name.lower().removeprefix("r/") for name in cfg.held_out}
     splits: dict[str, list[Row]] = {split: [] for split in SPLITS}
 

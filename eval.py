@@ -49,11 +49,11 @@ def check_evaluators(run: Run) -> None:
     cfg = run.cfg
     if cfg.eval_judge in set.union(*training_judges(run).values()):
         raise ValueError(f"--eval-judge {cfg.eval_judge} is a training judge here: choose another")
-    run.folder(cfg.detector or cfg.model)
     if cfg.eval_judge:
         check_reachable(run, "eval_judge")
     for name in set(cfg.prompted) - {"base"}:
         check_reachable(run, "prompted", name)
+    run.folder(cfg.detector or cfg.model)
 
 
 def readings(run: Run, rows: list[Row], replies: Replies) -> dict[str, dict[str, Tensor]]:

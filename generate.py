@@ -6,7 +6,8 @@ from dataclasses import replace
 from cache import Cache
 from chat import Chat
 from files import Row, digest, digest_files, seed_of
-from llm import Question, Style, connect
+from llm import connect
+from llm_base import Question, Style
 from parallel import say
 from prompt import Output, fit, parse, policy_messages, policy_prompt, read
 from run import Run

@@ -8,7 +8,7 @@ from statistics import fmean
 import reward
 from config import Config
 from files import Row
-from llm import LLM, Question, Style, user
+from llm_base import LLM, Question, Style, user
 from prompt import show_context, show_history
 
 Groups = Sequence[Sequence[str]]  # the replies to judge, for each row

@@ -78,7 +78,7 @@ class Shape:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """F.linear. For the few rows of a decoding step, CPU BLAS is faster with the weight first."""
-    if len(x) <= 128 and x.is_cpu and x.dtype == torch.float32 and bias is None:
+    if len(x) <= 96 and x.is_cpu and x.dtype == torch.float32 and bias is None:
         return (weight @ x.T).T.contiguous()
     return F.linear(x, weight, bias)
 

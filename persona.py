@@ -8,7 +8,8 @@ A small model cannot be trusted with JSON, so each field is a question of its ow
 from config import Config
 from data import prepare_data
 from files import Row, read_rows, write_rows
-from llm import Question, connect, user, write_checked
+from llm import connect, write_checked
+from llm_base import Question, user
 from parallel import say
 from prompt import own_turns, show_history
 from reward import shares_run

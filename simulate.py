@@ -19,7 +19,8 @@ from config import check_url
 from corpus import as_object, as_text
 from files import Row, located, read_lines, seed_of, write_rows
 from generate import temperature_of
-from llm import Question, Style, connect
+from llm import connect
+from llm_base import Question, Style
 from prompt import SPEAKERS, Turns, policy_prompt, read
 from report import printable
 from run import Run, make_parser, plainly, settings_for

@@ -17,7 +17,8 @@ from chat import Chat
 from config import Config
 from data import prepare_data
 from files import Row, read_rows, seed_of, write_rows
-from llm import Question, check_reachable, connect, user, write_checked
+from llm import check_reachable, connect, write_checked
+from llm_base import Question, user
 from model import Transformer
 from persona import prepare_personas
 from prompt import describe, fit, line, target_ids

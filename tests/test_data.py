@@ -105,7 +105,7 @@ def test_a_thread_is_cut_to_the_ancestors_of_the_users_last_comment(tmp_path):
         post("e", "d", "ann", "&gt; quoted\n\nlast", time=6),
         post("f", "t", "ann", "aside", time=5),
     ])  # fmt: skip
-    assert corpus.users() == {"ann": 1, "poster": 1}
+    assert dict(corpus.users()) == {"ann": 1, "poster": 1}
     (found,) = corpus.conversations("ann")
     assert [(turn["speaker"], turn["text"]) for turn in found.turns] == [
         ("op", "Title\nBody & more"), ("me", "first"), ("other", "[removed]"), ("other", "[bot]"),
@@ -117,7 +117,7 @@ def test_a_thread_is_cut_to_the_ancestors_of_the_users_last_comment(tmp_path):
 def test_orphans_self_replies_and_cycles_are_counted(tmp_path):
     broken = [post("a", "gone", "a"), post("b", "b", "b"), post("c", "d", "c"), post("d", "c", "d")]
     corpus = forum(tmp_path, [post("t", None, "poster"), *broken])
-    assert [corpus.conversations(user) for user in corpus.users()] == [[]] * 4
+    assert [corpus.conversations(user) for user in dict(corpus.users())] == [[]] * 4
     assert corpus.dropped == {"threads with a missing parent or a loop of replies": 4}
 
 
@@ -258,7 +258,8 @@ def test_any_value_in_a_chat_is_read_or_refused_with_its_place(tmp_path_factory,
     try:
         corpus.add(path)
         assert (
-            sum(len(corpus.conversations(user)) for user in corpus.users()) + corpus.dropped.total()
+            sum(len(corpus.conversations(user)) for user in dict(corpus.users()))
+            + corpus.dropped.total()
             == 1
         )
     except ValueError as error:

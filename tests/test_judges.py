@@ -9,12 +9,13 @@ import pytest
 import torch
 from mock_server import candidates, completion, knowing_judge
 
-import llm
+import llm_api
 import train_rl
 from config import make_config
 from files import read_json, read_rows
 from judge import PromptedJudge
-from llm import Question, Style, connect, user
+from llm import connect
+from llm_base import Question, Style, user
 from reward import words
 from run import Run
 from scoring import check_judge
@@ -182,7 +183,7 @@ def test_a_dead_judge_stops_the_run_which_resumes_exactly_and_leaks_no_key(
     do, copy, server, monkeypatch, capfd
 ):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    monkeypatch.setattr(llm, "RETRIES", 1)
+    monkeypatch.setattr(llm_api, "RETRIES", 1)
     flags = dict(judge_url=server.url, steps=3, systems=["sft"])
     do(train_rl.main, copy, name="whole", judge="a", **flags)
     calls, server.requests = len(server.requests), []

@@ -20,8 +20,14 @@ from simulate import Simulator, batch
 
 
 def test_a_reply_is_seeded_and_has_no_reasoning(finished):
+    row = read_rows(finished / "data/test.jsonl")[0]
+    given = (
+        row["context"],
+        row["history"],
+        read_rows(finished / "persona/personas.jsonl")[0]["persona"],
+    )
     simulators = [Simulator(finished, seed=seed) for seed in (1, 1, 2)]
-    a, same, other = ([s.reply("Well?", ["no"], "I cook") for _ in range(4)] for s in simulators)
+    a, same, other = ([s.reply(*given) for _ in range(4)] for s in simulators)
     assert a == same != other and len(set(a)) > 1
     assert all(reply and not reply.startswith("Thought") for reply in a)
 
