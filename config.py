@@ -70,7 +70,7 @@ class Config:
     epochs: float = setting(3.0, "", "passes over the RL rows, when --steps is 0")
     rl_seed: int = setting(0, "rl", "another seed for RL alone, from the same SFT start")
     prompts: int = setting(2, "rl", "prompts in a step", least=1)
-    group: int = setting(6, "rl", "samples for each prompt", least=2)
+    group: int = setting(4, "rl", "samples for each prompt", least=2)
     lr: float = setting(5e-5, "rl", "learning rate, constant")
     rank: int = setting(16, "rl", "rank of the RL adapter", least=1)
     alpha: float = setting(32.0, "rl", "alpha of the RL adapter")

@@ -16,10 +16,11 @@ from files import read_json, read_rows, write
 from report import curves, measures_in, render, with_interval
 
 
-def publish(run: Path, target: Path) -> str:
-    results = read_json(run / "eval" / "results.json")
+def publish(run: Path, target: Path, split: str = "test") -> str:
+    source = run / ("eval" if split == "test" else "eval_val") / "results.json"
+    results = read_json(source)
     target.mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(run / "eval" / "results.json", target / "results.json")
+    shutil.copyfile(source, target / "results.json")
     trained = [name for name in results["steps"] if name != "sft"]
     for name in trained:
         shutil.copyfile(run / name / "metrics.jsonl", target / f"{name}-metrics.jsonl")
@@ -39,4 +40,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path)
     parser.add_argument("target", type=Path)
+    parser.add_argument("--split", choices=("test", "val"), default="test")
     print(publish(**vars(parser.parse_args())))
