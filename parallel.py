@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
+from importlib import import_module
 from typing import Any, TypeVar
 
 import torch
@@ -17,6 +18,9 @@ U = TypeVar("U")
 def start(device: str) -> None:
     if int(os.environ.get("WORLD_SIZE", "1")) == 1 or dist.is_initialized():
         return
+    # Optimisers import this, and it keeps whatever group exists by then. The group's threads would
+    # outlive `stop`, and could abort the process as it exits.
+    import_module("torch.distributed.nn")
     cuda = torch.cuda.is_available() and device != "cpu"
     if cuda:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
