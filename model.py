@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3")
+ONEDNN = torch.backends.mkldnn.is_available()
 
 # (layer, queries (N, H, D), keys (N, K, D), values (N, K, D)) -> (N, H, D)
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
@@ -77,9 +78,11 @@ class Shape:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """F.linear. For the few rows of a decoding step, CPU BLAS is faster with the weight first."""
-    if len(x) <= 96 and x.is_cpu and x.dtype == torch.float32 and bias is None:
-        return (weight @ x.T).T.contiguous()
+    """F.linear. A CPU product first repacks its second operand, so for the few rows of a decoding
+    step it is faster with the weight first."""
+    few = ONEDNN and len(x) <= 64 and x.is_cpu and x.dtype == torch.float32
+    if few and bias is None and not torch.is_grad_enabled():
+        return torch.ops.mkldnn._linear_pointwise(weight, x, None, "none", [], "").T.contiguous()
     return F.linear(x, weight, bias)
 
 
