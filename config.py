@@ -71,7 +71,9 @@ class Config:
     rl_seed: int = setting(0, "rl", "another seed for RL alone, from the same SFT start")
     prompts: int = setting(2, "rl", "prompts in a step", least=1)
     group: int = setting(4, "rl", "samples for each prompt", least=2)
-    lr: float = setting(5e-5, "rl", "learning rate, constant")
+    lr: float = setting(5e-5, "rl", "learning rate of the first step")
+    lr_halved: int = setting(20, "rl", "the rate is lr / (1 + step / this) (0: constant)")
+    momentum: float = setting(0.0, "rl", "Adam's beta1; a refitted judge wants no lag", most=0.99)
     rank: int = setting(16, "rl", "rank of the RL adapter", least=1)
     alpha: float = setting(32.0, "rl", "alpha of the RL adapter")
     kl: float = setting(0.1, "rl", "weight of the KL estimate to the SFT policy")
@@ -90,7 +92,7 @@ class Config:
     controls: int = setting(24, "", "rows on which a prompted judge is tested first (0: skip)")
     reader: str = setting("", "rl", "the fitted judge's frozen model (default: the helper)")
     judge_warmup: int = setting(8, "rl", "rows sampled to fit the judge before step 1", least=1)
-    judge_window: int = setting(2048, "rl", "latest pairs that the judge is fitted on", least=1)
+    judge_window: int = setting(512, "rl", "real replies, and samples, that it remembers", least=1)
     refit: bool = setting(True, "rl", "refit the fitted judge after every step")
 
     split: str = setting("test", "", "rows to evaluate on", choices=("test", "val"))
@@ -128,8 +130,9 @@ LAYERS: list[tuple[dict[str, str], dict[str, Any]]] = [
     ({"preset": "small"}, dict(
         test_share=0.35, sft_rows=640, rl_rows=1200, val_rows=200, test_rows=800,
         representation="history", reasoning=False, history_chars=360, context_chars=320,
-        new_tokens=80, sft_epochs=1.0, sft_batch=8, sft_together=1, sft_lr=5e-4,
-        steps=60, prompts=4, group=8, lr=1.5e-4, judge_warmup=128,
+        new_tokens=80, sft_epochs=1.0, sft_batch=8, sft_lr=1.5e-3,
+        steps=60, prompts=4, group=8, lr=4e-4, judge_warmup=160, length_band=False,
+        batch_tokens=4096,
     )),
     ({"preset": "paper"}, dict(
         test_share=0.1, max_reply_words=0, rows_per_user=0,
@@ -138,7 +141,8 @@ LAYERS: list[tuple[dict[str, str], dict[str, Any]]] = [
         history_chars=50_000, context_chars=25_000, prompt_tokens=12_500, new_tokens=1024,
         sft_epochs=3.0, sft_batch=128, sft_together=1, sft_lr=2e-4,
         sft_rank=64, sft_alpha=128.0, sft_dropout=0.05,
-        steps=0, prompts=128, group=4, lr=1e-5, rank=64, alpha=32.0, kl=1e-3,
+        steps=0, prompts=128, group=4, lr=1e-5, lr_halved=0, momentum=0.9,
+        rank=64, alpha=32.0, kl=1e-3, judge_warmup=1024, judge_window=8192,
         temperature=0.6, presence_penalty=0.5,
         judge="Qwen/Qwen3.5-397B-A17B", eval_judge="claude-sonnet-4-6",
         batch_tokens=16_384, cache_tokens=140_000, kept_tokens=0, recompute=True,

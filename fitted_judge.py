@@ -5,8 +5,10 @@ Bradley-Terry head fitted on (real - generated) reads them out:
 
     s = 1 + 6 * sigmoid(w . features(y) - w . features(y*))
 
-There is no A/B order to be biased by. The head is refitted after each step on the latest pairs,
-always after they were rated, so no reply is rated by a head that has seen it.
+There is no A/B order to be biased by. The head is refitted after each step, so no sample is rated
+by a head that has seen it. It remembers equally many real and generated replies. The generated
+ones are then recent, or it would go on punishing habits that the policy has already dropped; the
+real ones, which are scarce and never go stale, reach a group's size further back.
 """
 
 from collections.abc import Sequence
@@ -48,35 +50,36 @@ def fit_head(gaps: Tensor, wide: int = 0) -> Tensor:
 class FittedJudge:
     def __init__(self, run: Run) -> None:
         self.cfg, self.reader = run.cfg, Reader(run, run.cfg.reader or run.cfg.helper)
-        self.state = {"gaps": torch.empty(0), "weights": torch.empty(0)}  # saved in checkpoints
+        # Saved in checkpoints: the latest replies' features (replies, F), and the head (F,).
+        self.state = {name: torch.empty(0) for name in ("real", "generated", "weights")}
 
-    def gaps(self, rows: Sequence[Row], groups: Groups) -> list[Tensor]:
-        """For each reply, the real one's features minus its own."""
+    def read(self, rows: Sequence[Row], groups: Groups) -> list[Tensor]:
+        """For each row, (1 + replies, F): the real reply's features, then the group's."""
         if not rows:
             return []
         texts = [[row["reply"], *replies] for row, replies in zip(rows, groups, strict=True)]
         table = torch.cat([*self.reader.features(rows, texts), style_features(rows, texts)], dim=1)
-        return [gap for part in table.split(list(map(len, texts))) for gap in part[0] - part[1:]]
+        return list(table.split(list(map(len, texts))))
 
-    def learn(self, gaps: list[Tensor]) -> None:
-        """Every process fits on everyone's pairs, so all hold the same judge."""
-        if everyone := parallel.gather(gaps):
-            recent = torch.cat([self.state["gaps"], torch.stack(everyone)])[
-                -self.cfg.judge_window :
-            ]
+    def learn(self, tables: list[Tensor]) -> None:
+        """Every process fits on everyone's replies, so all hold the same judge."""
+        tables, window = parallel.gather(tables), self.cfg.judge_window
+        real = torch.cat([self.state["real"], *(table[:1] for table in tables)])[-window:]
+        generated = torch.cat([self.state["generated"], *(table[1:] for table in tables)])[-window:]
+        self.state |= {"real": real, "generated": generated}
+        if len(generated):
+            pairs = torch.arange(max(len(real), len(generated)))
+            gaps = real[pairs % len(real)] - generated[pairs % len(generated)]
             wide = self.reader.model.shape.channels
-            self.state = {
-                "gaps": recent,
-                "weights": parallel.on_main(lambda: fit_head(recent, wide)),
-            }
+            self.state["weights"] = parallel.on_main(lambda: fit_head(gaps, wide))
 
     def turing(self, rows: Sequence[Row], groups: Groups) -> list[list[float]]:
-        gaps, weights = self.gaps(rows, groups), self.state["weights"]
-        # Until it has seen a well-formed reply, it has no head and calls every pair a tie.
-        margins = (gap @ weights if len(weights) else torch.zeros(()) for gap in gaps)
-        ratings = [
-            [1 + 6 * next(margins).neg().sigmoid().item() for _ in group] for group in groups
-        ]
+        tables, weights = self.read(rows, groups), self.state["weights"]
+        ratings = []
+        for table in tables:
+            # Until it has seen a well-formed reply, it has no head and calls every pair a tie.
+            scores = table @ weights if len(weights) else torch.zeros(len(table))
+            ratings.append((1 + 6 * (scores[1:] - scores[0]).sigmoid()).tolist())
         if self.cfg.refit or not len(weights):
-            self.learn(gaps)
+            self.learn(tables)
         return ratings

@@ -135,10 +135,10 @@ class Scorer:
         ]
 
     def warm_up(self, rows: list[Row], prompts: list[Ids], seeds: list[int], how: Sampling) -> None:
-        """Give the fitted judge its first pairs: two samples a row from the SFT policy."""
+        """Give the fitted judge its first examples: each row's real reply, and one SFT sample."""
         parallel.say("Fitting the judge to tell real replies from the SFT policy's")
-        cfg, two = self.cfg, replace(how, group=2)
-        groups = sample(self.policy, prompts, seeds, two, cfg.batch_tokens, cfg.cache_tokens)
+        cfg, one = self.cfg, replace(how, group=1)
+        groups = sample(self.policy, prompts, seeds, one, cfg.batch_tokens, cfg.cache_tokens)
         outputs = [[read(completion, cfg, self.chat) for completion in group] for group in groups]
         self.judge(rows, [[output for output in group if output.well_formed] for group in outputs])
 

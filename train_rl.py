@@ -110,7 +110,7 @@ def train(run: Run, steps: int) -> None:
     seed = seed_of(cfg.seed, "rl", cfg.rl_seed)
     policy = training.load_policy(run, "sft")
     lora.add(policy, cfg.rank, cfg.alpha, seed=seed)
-    optimizer = training.make_optimizer(policy, cfg.lr, cfg)
+    optimizer = training.make_optimizer(policy, cfg.lr, cfg, cfg.momentum)
     scorer = Scorer(run, policy, chat)
     checkpoints = training.Checkpoints(run, cfg.name, policy, optimizer)
     shaping = dict(top_p=cfg.top_p, presence_penalty=cfg.presence_penalty)
@@ -132,6 +132,7 @@ def train(run: Run, steps: int) -> None:
 
     for step in checkpoints.steps_left(steps):
         started = time.perf_counter()
+        optimizer.param_groups[0]["lr"] = cfg.lr / (1 + step / (cfg.lr_halved or math.inf))
         batch, prompts, seeds = draw(step, cfg.prompts, "step")
         metrics = grpo_step(policy, optimizer, prompts, seeds, partial(scorer, batch), how, cfg)
         metrics |= scorer.metrics() | {"seconds": time.perf_counter() - started}

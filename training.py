@@ -39,8 +39,9 @@ def batch_at(step: int, size: int, count: int, seed: int, together: int = 1) -> 
     return sorted(shuffled(count, seed, at // count, together)[at % count] for at in places)
 
 
-def make_optimizer(model: Transformer, lr: float, cfg: Config) -> AdamW:
-    return AdamW(lora.parameters(model).values(), lr, weight_decay=cfg.weight_decay, fused=True)
+def make_optimizer(model: Transformer, lr: float, cfg: Config, momentum: float = 0.9) -> AdamW:
+    parameters = lora.parameters(model).values()
+    return AdamW(parameters, lr, (momentum, 0.999), weight_decay=cfg.weight_decay, fused=True)
 
 
 def apply_gradients(optimizer: AdamW, sums: dict[str, float], max_norm: float) -> Row:

@@ -151,4 +151,14 @@ def test_the_fitted_judge_rates_before_it_learns(tiny, tmp_path, refit):
     ratings = judge.turing(rows, [["FAKE!! again", row["reply"]] for row in rows])
     assert all(1 <= fake < 3 and same == pytest.approx(4, abs=0.05) for fake, same in ratings)
     assert torch.equal(before, judge.state["weights"]) != refit
-    assert len(judge.state["gaps"]) == (30 if refit else 20)
+    assert len(judge.state["generated"]) == (30 if refit else 20)
+
+
+def test_the_fitted_judge_forgets_old_samples_before_old_real_replies(tiny, tmp_path):
+    judge = FittedJudge(Run(make_config(out=str(tmp_path), helper=str(tiny), judge_window=16)))
+    rows = [ROW | {"reply": f"real reply {n}"} for n in range(4)]
+    for habit in ("!!!", "???", "???"):
+        judge.turing(rows, [[f"real reply {n}{habit}" for n in range(4)] for _ in rows])
+    assert (len(judge.state["real"]), len(judge.state["generated"])) == (12, 16)
+    [[dropped, current]] = judge.turing(rows[:1], [["real reply 0!!!", "real reply 0???"]])
+    assert current < dropped

@@ -248,17 +248,15 @@ def test_mistakes_are_caught_before_any_long_work(do, small_run, tmp_path, flags
     assert not (tmp_path / "data").exists()
 
 
+TORCHRUN = [
+    sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d",
+    "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1",
+]  # fmt: skip
+
+
 def test_torchrun_completes_with_one_writer(small_run, finished, tmp_path):
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--rdzv-backend=c10d",
-    ]
-    local = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     done = subprocess.run(
-        [*launch, *local, *script("train_rl.py", tmp_path, **small_run)[1:]],
+        [*TORCHRUN, *script("train_rl.py", tmp_path, **small_run)[1:]],
         capture_output=True,
         text=True,
     )
@@ -270,6 +268,23 @@ def test_torchrun_completes_with_one_writer(small_run, finished, tmp_path):
     )
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_no_gloo_thread_outlives_the_run():
+    """One that is still running when the interpreter ends aborts the process, now and then."""
+    program = """
+import pathlib, torch, parallel
+parallel.start("cpu")
+torch.optim.AdamW([torch.nn.Parameter(torch.zeros(1))])
+parallel.wait()
+parallel.stop()
+print([path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")])
+"""
+    launch = [*TORCHRUN, "--no-python", sys.executable, "-c", program]
+    done = subprocess.run(launch, capture_output=True, text=True, cwd=SAMPLE.parent)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("[") == 2 and "gloo" not in done.stdout
+
+
 def test_the_paper_preset_has_the_papers_settings():
     expected = dict(
         model="Qwen/Qwen3-8B", helper="Qwen/Qwen3-8B", representation="both", reasoning=True,
@@ -277,6 +292,7 @@ def test_the_paper_preset_has_the_papers_settings():
         sft_epochs=3, sft_tokens=8192, weight_decay=0.01, max_grad_norm=1, attempts=10,
         group=4, prompts=128, epochs=3, steps=0, lr=1e-5, rank=64, alpha=32, temperature=0.6,
         presence_penalty=0.5, prompt_tokens=12_500, new_tokens=1024, clip_low=0.2, clip_high=0.2,
+        lr_halved=0, momentum=0.9,
         kl=1e-3, cap=True, length_band=True, normalise=True, max_reply_words=0, rl_rows=0,
     )  # fmt: skip
     reddit, chat = make_config(preset="paper"), make_config(preset="paper", domain="chat")
