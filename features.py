@@ -15,7 +15,7 @@ from files import Row
 from prompt import own_turns, show_context
 from reward import word_overlap, word_runs, words
 from run import Run
-from shared_prompt import Scores, score_each
+from shared_prompt import Ids, Scores, score_each
 
 Groups = Sequence[Sequence[str]]
 
@@ -68,12 +68,15 @@ class Reader:
     """A frozen language model, reading replies as the next line of a plain transcript."""
 
     def __init__(self, run: Run, name: str) -> None:
-        self.cfg, self.chat, self.model = run.cfg, Chat(run.folder(name)), run.load(name)
+        self.cfg, self.encode, self.model = run.cfg, Chat(run.folder(name)).encode, run.load(name)
+
+    def score(self, prompts: Sequence[Ids], groups: Sequence[Sequence[Ids]]) -> list[Scores]:
+        return list(score_each(self.model, prompts, groups, self.cfg.batch_tokens))
 
     def read(self, transcripts: Sequence[str], groups: Groups) -> list[Scores]:
-        prompts = [self.chat.encode(f"A conversation.\n{text}\nMe:") for text in transcripts]
-        replies = [[self.chat.encode(f" {reply}\n") for reply in group] for group in groups]
-        return list(score_each(self.model, prompts, replies, self.cfg.batch_tokens))
+        prompts = [self.encode(f"A conversation.\n{text}\nMe:") for text in transcripts]
+        replies = [[self.encode(f" {reply}\n") for reply in group] for group in groups]
+        return self.score(prompts, replies)
 
     def features(self, rows: Sequence[Row], groups: Groups) -> tuple[Tensor, Tensor]:
         """Mean hidden states (n, C), and likelihood statistics (n, F), the context's gain first."""

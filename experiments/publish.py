@@ -2,7 +2,7 @@
 
     python experiments/publish.py runs/small experiments/results/reddit-small
 
-Prints the comparison table as Markdown.
+Prints the means, and the paired differences from SFT, as Markdown tables.
 """
 
 import argparse
@@ -12,28 +12,43 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from files import read_json, read_rows, write
+from files import Row, read_json, read_rows, write
 from report import curves, measures_in, render, with_interval
+
+OUTSIDE = {
+    "outside_detector": "GPT-2 detector (aim 0.5)",
+    "truth_cosine": "Cosine to the real reply",
+    "context_cosine": "Cosine to the context",
+}
+
+
+def markdown(systems: dict[str, Row], labels: dict[str, str], entry: str, sign: str = "") -> str:
+    table = [["", *systems], ["---"] * (1 + len(systems))]
+    for measure, label in labels.items():
+        cells = (found.get(measure, {}).get(entry) for found in systems.values())
+        table.append([label, *(with_interval(cell, sign) for cell in cells)])
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in table)
 
 
 def publish(run: Path, target: Path, split: str = "test") -> str:
-    source = run / ("eval" if split == "test" else "eval_val") / "results.json"
-    results = read_json(source)
+    source = run / ("eval" if split == "test" else "eval_val")
+    results = read_json(source / "results.json")
     target.mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(source, target / "results.json")
+    shutil.copyfile(source / "results.json", target / "results.json")
+    systems, labels = results["systems"], measures_in(results)
+    if (outside := source / "outside.json").exists():
+        if outside.stat().st_mtime < (source / "generations.jsonl").stat().st_mtime:
+            raise ValueError(f"{outside} is older than the replies: run outside_check.py again")
+        shutil.copyfile(outside, target / "outside.json")
+        systems = {name: systems[name] | x for name, x in read_json(outside)["systems"].items()}
+        labels = OUTSIDE | labels
     trained = [name for name in results["steps"] if name != "sft"]
     for name in trained:
         shutil.copyfile(run / name / "metrics.jsonl", target / f"{name}-metrics.jsonl")
         history = read_rows(run / name / "metrics.jsonl")
         write(target / f"{name}-curves.svg", render("curves.svg", curves=curves(history)))
-    systems = results["systems"]
-    table = [["", *systems, *(f"{name} − sft" for name in trained)]]
-    table.append(["---"] * len(table[0]))
-    for measure, label in measures_in(results).items():
-        means = [with_interval(found.get(measure, {}).get("mean")) for found in systems.values()]
-        gaps = [with_interval(systems[name][measure]["minus_sft"], "+") for name in trained]
-        table.append([label, *means, *gaps])
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in table)
+    paired = {f"{name} − sft": systems[name] for name in trained}
+    return f"{markdown(systems, labels, 'mean')}\n\n{markdown(paired, labels, 'minus_sft', '+')}"
 
 
 if __name__ == "__main__":

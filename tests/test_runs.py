@@ -314,3 +314,18 @@ def test_the_paper_preset_runs_with_a_tiny_qwen3_and_mock_judges(do, small_run, 
         <= read_json(tmp_path / "eval/results.json")["systems"]["turing"]["turing_score"]["mean"][0]
         < 4
     )
+
+
+@pytest.mark.parametrize(("halved", "shares"), [(2, [1, 2 / 3, 1 / 2]), (0, [1, 1, 1])])
+def test_the_rl_rate_follows_the_step_alone(do, small_run, copy, monkeypatch, halved, shares):
+    seen, step = [], train_rl.grpo_step
+
+    def watched(policy, optimizer, *rest):
+        seen.append((optimizer.param_groups[0]["lr"], optimizer.param_groups[0]["betas"][0]))
+        return step(policy, optimizer, *rest)
+
+    monkeypatch.setattr(train_rl, "grpo_step", watched)
+    flags = small_run | dict(name="other", lr=0.003, lr_halved=halved, momentum=0.5)
+    for steps in (2, 3):
+        do(lambda run, steps=steps: train_rl.train(run, steps), copy, **flags)
+    assert seen == [(pytest.approx(0.003 * share), 0.5) for share in shares]
