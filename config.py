@@ -74,6 +74,7 @@ class Config:
     lr: float = setting(5e-5, "rl", "learning rate of the first step")
     lr_halved: int = setting(20, "rl", "the rate is lr / (1 + step / this) (0: constant)")
     momentum: float = setting(0.0, "rl", "Adam's beta1; a refitted judge wants no lag", most=0.99)
+    average: bool = setting(True, "rl", "the result is a running mean of the steps' adapters")
     rank: int = setting(16, "rl", "rank of the RL adapter", least=1)
     alpha: float = setting(32.0, "rl", "alpha of the RL adapter")
     kl: float = setting(0.1, "rl", "weight of the KL estimate to the SFT policy")
@@ -141,7 +142,7 @@ LAYERS: list[tuple[dict[str, str], dict[str, Any]]] = [
         history_chars=50_000, context_chars=25_000, prompt_tokens=12_500, new_tokens=1024,
         sft_epochs=3.0, sft_batch=128, sft_together=1, sft_lr=2e-4,
         sft_rank=64, sft_alpha=128.0, sft_dropout=0.05,
-        steps=0, prompts=128, group=4, lr=1e-5, lr_halved=0, momentum=0.9,
+        steps=0, prompts=128, group=4, lr=1e-5, lr_halved=0, momentum=0.9, average=False,
         rank=64, alpha=32.0, kl=1e-3, judge_warmup=1024, judge_window=8192,
         temperature=0.6, presence_penalty=0.5,
         judge="Qwen/Qwen3.5-397B-A17B", eval_judge="claude-sonnet-4-6",

@@ -112,7 +112,7 @@ def train(run: Run, steps: int) -> None:
     lora.add(policy, cfg.rank, cfg.alpha, seed=seed)
     optimizer = training.make_optimizer(policy, cfg.lr, cfg, cfg.momentum)
     scorer = Scorer(run, policy, chat)
-    checkpoints = training.Checkpoints(run, cfg.name, policy, optimizer)
+    checkpoints = training.Checkpoints(run, cfg.name, policy, optimizer, cfg.average)
     shaping = dict(top_p=cfg.top_p, presence_penalty=cfg.presence_penalty)
     how = Sampling(cfg.new_tokens, chat.stop_ids, cfg.group, cfg.temperature, cfg.top_k, **shaping)
 

@@ -90,15 +90,24 @@ def sft_finished(run: Run) -> bool:
 
 
 class Checkpoints:
-    """One file with everything that the next step depends on, replaced after every step."""
+    """One file with everything that the next step depends on, replaced after every step.
 
-    def __init__(self, run: Run, stage: str, model: Transformer, optimizer: AdamW) -> None:
+    A policy and a refitted judge circle their balance and never settle. With `average`, the adapter
+    that is saved for use is the centre: the mean of every step's, weighted by about step squared.
+    """
+
+    def __init__(
+        self, run: Run, stage: str, model: Transformer, optimizer: AdamW, average: bool = False
+    ) -> None:
         self.path, self.model, self.optimizer = run.product(stage), model, optimizer
         self.log = self.path.with_name("metrics.jsonl")
         self.history: list[Row] = []
-        self.step = steps_done(run, stage)
+        self.step, self.average = steps_done(run, stage), average
+        self.adapter: dict[str, Tensor] = {}
         if self.step:
-            model.load_state_dict(read_checkpoint(self.path, "adapter")[1], strict=False)
+            self.adapter = read_checkpoint(self.path, "adapter")[1]
+            latest = read_checkpoint(self.path, "latest")[1] if average else self.adapter
+            model.load_state_dict(latest, strict=False)
             state: dict[int, dict[str, Tensor]] = {}
             for name, tensor in read_checkpoint(self.path, "optimizer")[1].items():
                 index, key = name.split(".")
@@ -122,9 +131,14 @@ class Checkpoints:
         self.history.append({"step": self.step} | metrics)
         if not parallel.is_main():
             return
-        tensors = {f"adapter/{name}": p.data for name, p in lora.parameters(self.model).items()}
-        if not all(tensor.isfinite().all() for tensor in tensors.values()):
-            raise ValueError("the weights are not finite; the last checkpoint is untouched")
+        tensors, share = {}, 3 / (self.step + 2)
+        for name, parameter in lora.parameters(self.model).items():
+            if not (weights := parameter.data.cpu()).isfinite().all():
+                raise ValueError("the weights are not finite; the last checkpoint is untouched")
+            if self.average:
+                tensors[f"latest/{name}"] = weights
+                weights = self.adapter[name] = self.adapter.get(name, weights).lerp(weights, share)
+            tensors[f"adapter/{name}"] = weights
         for index, state in self.optimizer.state_dict()["state"].items():
             tensors |= {f"optimizer/{index}.{key}": value for key, value in state.items()}
         tensors |= {f"judge/{name}": value.contiguous() for name, value in (judge or {}).items()}
