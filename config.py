@@ -72,7 +72,7 @@ class Config:
     prompts: int = setting(2, "rl", "prompts in a step", least=1)
     group: int = setting(4, "rl", "samples for each prompt", least=2)
     lr: float = setting(5e-5, "rl", "learning rate of the first step")
-    lr_halved: int = setting(20, "rl", "the rate is lr / (1 + step / this) (0: constant)")
+    lr_halved: int = setting(0, "rl", "the rate is lr / (1 + step / this) (0: constant)")
     momentum: float = setting(0.0, "rl", "Adam's beta1; a refitted judge wants no lag", most=0.99)
     average: bool = setting(True, "rl", "the result is a running mean of the steps' adapters")
     rank: int = setting(16, "rl", "rank of the RL adapter", least=1)
@@ -132,8 +132,8 @@ LAYERS: list[tuple[dict[str, str], dict[str, Any]]] = [
         test_share=0.35, sft_rows=640, rl_rows=1200, val_rows=200, test_rows=800,
         representation="history", reasoning=False, history_chars=360, context_chars=320,
         new_tokens=80, sft_epochs=1.0, sft_batch=8, sft_lr=1.5e-3,
-        steps=60, prompts=4, group=8, lr=4e-4, judge_warmup=160, length_band=False,
-        batch_tokens=4096,
+        steps=60, prompts=4, group=8, lr=2.5e-4, kl=0.03, judge_warmup=160, length_band=False,
+        batch_tokens=4096, cache_tokens=50_000,
     )),
     ({"preset": "paper"}, dict(
         test_share=0.1, max_reply_words=0, rows_per_user=0,
@@ -142,7 +142,7 @@ LAYERS: list[tuple[dict[str, str], dict[str, Any]]] = [
         history_chars=50_000, context_chars=25_000, prompt_tokens=12_500, new_tokens=1024,
         sft_epochs=3.0, sft_batch=128, sft_together=1, sft_lr=2e-4,
         sft_rank=64, sft_alpha=128.0, sft_dropout=0.05,
-        steps=0, prompts=128, group=4, lr=1e-5, lr_halved=0, momentum=0.9, average=False,
+        steps=0, prompts=128, group=4, lr=1e-5, momentum=0.9, average=False,
         rank=64, alpha=32.0, kl=1e-3, judge_warmup=1024, judge_window=8192,
         temperature=0.6, presence_penalty=0.5,
         judge="Qwen/Qwen3.5-397B-A17B", eval_judge="claude-sonnet-4-6",

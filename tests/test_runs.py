@@ -329,3 +329,17 @@ def test_the_rl_rate_follows_the_step_alone(do, small_run, copy, monkeypatch, ha
     for steps in (2, 3):
         do(lambda run, steps=steps: train_rl.train(run, steps), copy, **flags)
     assert seen == [(pytest.approx(0.003 * share), 0.5) for share in shares]
+
+
+def test_the_saved_adapter_is_the_weighted_mean_of_the_steps(do, small_run, copy):
+    """Steps 1, 2, 3 weigh 2, 6, 12. Averaging must not change the path, even across a resume."""
+    path = []
+    for steps in (1, 2, 3):
+        for name in ("last", "mean"):
+            flags = small_run | dict(name=name, average=name == "mean")
+            do(lambda run, steps=steps: train_rl.train(run, steps), copy, **flags)
+        path.append(read_checkpoint(copy / "last/checkpoint.safetensors", "adapter")[1])
+    assert not any(torch.equal(path[1][key], path[2][key]) for key in path[0] if key.endswith("B"))
+    mean = {key: (2 * path[0][key] + 6 * path[1][key] + 12 * path[2][key]) / 20 for key in path[0]}
+    saved = read_checkpoint(copy / "mean/checkpoint.safetensors", "adapter")[1]
+    torch.testing.assert_close(saved, mean)
