@@ -66,7 +66,8 @@ class OutsideReader(Reader):
 def embed(texts: list[str], name: str) -> Tensor:
     """Unit vectors (texts, C): the mean of each text's last hidden states."""
     tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModel.from_pretrained(name).eval()
-    order, means = sorted(range(len(texts)), key=lambda at: len(texts[at])), {}
+    order = sorted(range(len(texts)), key=lambda at: len(texts[at]))
+    means: dict[int, Tensor] = {}
     for start in range(0, len(order), 32):
         batch = order[start : start + 32]
         chosen = [texts[at] for at in batch]
