@@ -132,7 +132,8 @@ def train(run: Run, steps: int) -> None:
 
     for step in checkpoints.steps_left(steps):
         started = time.perf_counter()
-        optimizer.param_groups[0]["lr"] = cfg.lr / (1 + step / (cfg.lr_halved or math.inf))
+        if cfg.lr_halved:
+            optimizer.param_groups[0]["lr"] = cfg.lr / (1 + step / cfg.lr_halved)
         batch, prompts, seeds = draw(step, cfg.prompts, "step")
         metrics = grpo_step(policy, optimizer, prompts, seeds, partial(scorer, batch), how, cfg)
         metrics |= scorer.metrics() | {"seconds": time.perf_counter() - started}
