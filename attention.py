@@ -19,8 +19,8 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """q (T, H, D) over k and v (S, K, D) gives (T, H, D)."""
     if q.is_cuda:
         return fused(q, k, v)
-    if q.dtype == torch.bfloat16 and q.requires_grad:
-        return PlainBackward.apply(q, k, v)
+    if q.requires_grad:  # on a CPU, the backward pass is faster in blocks
+        return PlainBackward.apply(q, k, v) if q.dtype == torch.bfloat16 else blockwise(q, k, v)
     return fused(q, k, v) if len(q) == len(k) else blockwise(q, k, v)
 
 
