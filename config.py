@@ -133,7 +133,7 @@ LAYERS: list[tuple[dict[str, str], dict[str, Any]]] = [
         representation="history", reasoning=False, history_chars=360, context_chars=320,
         new_tokens=80, sft_epochs=1.0, sft_batch=8, sft_lr=1.5e-3,
         steps=60, prompts=4, group=8, lr=2.5e-4, kl=0.03, judge_warmup=160, length_band=False,
-        batch_tokens=4096, cache_tokens=50_000,
+        eval_temperature=0.95, sft_temperature=0.9, batch_tokens=4096, cache_tokens=50_000,
     )),
     ({"preset": "paper"}, dict(
         test_share=0.1, max_reply_words=0, rows_per_user=0,
@@ -212,6 +212,8 @@ def make_config(**given: Any) -> Config:
             values |= layer | given
     if "data" in given and "held_out" not in given:
         values["held_out"] = ()  # a preset's held-out subreddits belong to its own data
+    if "eval_temperature" in given and "sft_temperature" not in given:
+        values["sft_temperature"] = 0.0  # one temperature was asked for, so SFT takes it too
     values = {k: tuple(v) if isinstance(v, list) else v for k, v in values.items()}
     values["out"] = values["out"] or f"runs/{values['domain']}"
     values["name"] = values["name"] or values["reward"]
