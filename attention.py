@@ -13,87 +13,90 @@ import torch.nn.functional as F
 from torch import Tensor
 
 BLOCK = 128  # new tokens at a time, on a CPU
+Lengths = tuple[int, ...]
 
 
-def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """q (T, H, D) over k and v (S, K, D) gives (T, H, D)."""
-    if q.is_cuda:
-        return fused(q, k, v)
-    if q.requires_grad:  # on a CPU, the backward pass is faster in blocks
-        return PlainBackward.apply(q, k, v) if q.dtype == torch.bfloat16 else blockwise(q, k, v)
-    return fused(q, k, v) if len(q) == len(k) else blockwise(q, k, v)
+def bundles(lengths: list[int], device: torch.device) -> list[Lengths]:
+    """A group's continuations, as the calls to make. On a CPU, short ones share a block."""
+    calls: list[Lengths] = []
+    for length in lengths:
+        if calls and device.type != "cuda" and sum(calls[-1]) + length <= BLOCK:
+            calls[-1] += (length,)
+        else:
+            calls.append((length,))
+    return calls
+
+
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, bundle: Lengths = ()) -> Tensor:
+    """q (T, H, D) over k and v (S, K, D) gives (T, H, D).
+
+    The new tokens are one run, or one of `bundles`, whose runs do not see each other.
+    """
+    return fused(q, k, v) if q.is_cuda else Blockwise.apply(q, k, v, bundle)
 
 
 def fused(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """One kernel, told of the mask by a flag. For T < S, only CUDA has such a kernel."""
-    mask = None
-    if len(q) < len(k):
-        from torch.nn.attention.bias import causal_lower_right  # a slow import
+    from torch.nn.attention.bias import causal_lower_right  # a slow import
 
-        mask = causal_lower_right(len(q), len(k))
-    if q.is_cuda:  # not all of its kernels take grouped heads
-        k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
-    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))  # (1, heads, tokens, D)
-    grouped = q.size(1) > k.size(1)
-    mixed = F.scaled_dot_product_attention(
-        q, k, v, mask, is_causal=mask is None, enable_gqa=grouped
-    )
-    return mixed[0].transpose(0, 1)
+    mask = causal_lower_right(len(q), len(k))
+    # Not all of the kernels take grouped heads.
+    k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))  # (1, H, tokens, D)
+    return F.scaled_dot_product_attention(q, k, v, mask)[0].transpose(0, 1)
 
 
-@lru_cache(maxsize=8)
-def staircase(width: int, repeats: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """The mask (BLOCK * R, width) of a run's last tokens. Every block's mask is a corner of it."""
-    mask = torch.full((BLOCK, width), -torch.inf, dtype=dtype, device=device)
-    return mask.triu_(width - BLOCK + 1).repeat_interleave(repeats, dim=0)
+@lru_cache(maxsize=256)
+def own_mask(runs: Lengths, repeats: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """(tokens * R, tokens): among a block's tokens, each sees its own run up to itself."""
+    seen = torch.block_diag(*(torch.ones(n, n, dtype=torch.bool).tril() for n in runs))
+    return torch.where(seen, 0, -torch.inf).repeat_interleave(repeats, dim=0).to(device, dtype)
 
 
-def blocks(q: Tensor, k: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each block's queries (K, tokens * R, D), and its mask over the keys that it can see.
+def blocks(q: Tensor, kv_heads: int) -> list[Tensor]:
+    """(T, H, D) as blocks (K, tokens * R, D): heads that share keys are rows of one product."""
+    return [x.transpose(0, 1).flatten(1, 2) for x in q.unflatten(1, (kv_heads, -1)).split(BLOCK)]
 
-    Query heads that share their keys become rows of one product.
-    """
+
+def join(parts: list[Tensor], repeats: int) -> Tensor:
+    """The blocks, as (T, H, D) again."""
+    return torch.cat([x.unflatten(1, (-1, repeats)).transpose(0, 1) for x in parts]).flatten(1, 2)
+
+
+def block_weights(q: Tensor, k: Tensor, bundle: Lengths) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each block's scaled queries, and its weights (K, tokens * R, keys that it can see)."""
     seen, repeats = len(k) - len(q), q.size(1) // k.size(1)
-    mask = staircase(1 << max(len(k), 1024).bit_length(), repeats, q.dtype, q.device)
-    for rows in q.unflatten(1, (-1, repeats)).split(BLOCK):
-        seen += len(rows)
-        yield rows.transpose(0, 1).flatten(1, 2), mask[-len(rows) * repeats :, -seen:]
+    for rows in blocks(q * q.size(2) ** -0.5, k.size(1)):
+        tokens = rows.size(1) // repeats
+        seen += tokens
+        scores = rows @ k[:seen].transpose(0, 1).contiguous().mT
+        runs = bundle if len(bundle) > 1 else (tokens,)
+        scores[..., -tokens:].add_(own_mask(runs, repeats, q.dtype, q.device))
+        yield rows, scores.softmax(dim=-1)
 
 
-def join(parts: list[Tensor], like: Tensor) -> Tensor:
-    """The blocks' results, as (T, H, D) again."""
-    whole = torch.cat(parts, dim=1).unflatten(1, (len(like), -1))  # (K, T, R, D)
-    return whole.transpose(0, 1).flatten(1, 2)
-
-
-def blockwise(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    keys, values = k.transpose(0, 1)[None], v.transpose(0, 1)[None]  # (1, K, S, D)
-    parts = []
-    for rows, mask in blocks(q, k):
-        visible = keys[:, :, : mask.size(1)], values[:, :, : mask.size(1)]
-        parts.append(F.scaled_dot_product_attention(rows[None], *visible, attn_mask=mask)[0])
-    return join(parts, q)
-
-
-class PlainBackward(torch.autograd.Function):
-    """`blockwise` with a backward pass of plain products: PyTorch's own is slow in CPU bf16."""
+class Blockwise(torch.autograd.Function):
+    """Plain products, which on a CPU beat the fused kernel. The weights are redone, never kept."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, bundle: Lengths) -> Tensor:
         ctx.save_for_backward(q, k, v)
-        return blockwise(q, k, v)
+        ctx.bundle, values = bundle, v.transpose(0, 1)  # (K, S, D)
+        mixed = [w @ values[:, : w.size(2)] for _, w in block_weights(q, k, bundle)]
+        return join(mixed, q.size(1) // k.size(1))
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
         q, k, v = ctx.saved_tensors
-        scale, keys, values = q.size(-1) ** -0.5, k.transpose(0, 1), v.transpose(0, 1)
+        keys, values = k.transpose(0, 1), v.transpose(0, 1)
         dq, (dk, dv) = [], torch.zeros(2, *keys.shape, device=k.device)  # summed in fp32
-        for (rows, mask), (grad, _) in zip(blocks(q * scale, k), blocks(grads[0], k), strict=True):
-            seen = mask.size(1)
-            weights = (rows @ keys[:, :seen].mT).add_(mask).softmax(dim=-1)
-            dweights = grad @ values[:, :seen].mT
+        upstream = blocks(grads[0], k.size(1))
+        for (rows, weights), grad in zip(block_weights(q, k, ctx.bundle), upstream, strict=True):
+            seen = weights.size(2)
+            dweights = grad @ values[:, :seen].contiguous().mT
             dscores = torch._softmax_backward_data(dweights, weights, -1, q.dtype)
             dq.append(dscores @ keys[:, :seen])
             dk[:, :seen] += dscores.mT @ rows
             dv[:, :seen] += weights.mT @ grad
-        return join(dq, q) * scale, dk.transpose(0, 1), dv.transpose(0, 1)
+        dqueries = join(dq, q.size(1) // k.size(1)) * q.size(2) ** -0.5
+        return dqueries, dk.transpose(0, 1), dv.transpose(0, 1), None

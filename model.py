@@ -25,6 +25,7 @@ ONEDNN = torch.backends.mkldnn.is_available()
 # (layer, queries (N, H, D), keys (N, K, D), values (N, K, D)) -> (N, H, D)
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 KeysValues = tuple[Tensor, Tensor]
+Projection = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -86,9 +87,43 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
+def prepared(weight: Tensor, bias: Tensor | None) -> Projection:
+    """`linear` for many calls on a CPU, with no gradient. A bf16 weight is repacked only once."""
+    if ONEDNN and weight.dtype == torch.bfloat16 == native_dtype(weight.device):
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight, 16)
+        return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
+    return lambda x: linear(x, weight, bias)
+
+
 class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         return linear(x, self.weight, self.bias)
+
+
+class Normalise(torch.autograd.Function):
+    """x / rms(x). Autograd would keep two fp32 copies of x; this keeps only the result."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, eps: float) -> Tensor:
+        wide = x.float()
+        scale = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
+        scale = scale.square_().div_(x.size(-1)).add_(eps).rsqrt_()
+        unit = (wide * scale).to(x.dtype)
+        ctx.save_for_backward(unit, scale)
+        return unit
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        (unit, scale), (grad,) = ctx.saved_tensors, grads
+        along = (grad * unit).mean(dim=-1, keepdim=True)
+        return torch.addcmul(grad, unit, along, value=-1).mul_(scale.to(grad.dtype)), None
+
+
+class RMSNorm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        if x.is_cuda or not x.requires_grad:
+            return super().forward(x)
+        return Normalise.apply(x, self.eps) * self.weight
 
 
 def rope_frequencies(shape: Shape) -> Tensor:
@@ -115,8 +150,8 @@ class Attention(nn.Module):
         self.k_proj = Linear(shape.channels, shape.kv_heads * size, bias=shape.qkv_bias)
         self.v_proj = Linear(shape.channels, shape.kv_heads * size, bias=shape.qkv_bias)
         self.o_proj = Linear(shape.heads * size, shape.channels, bias=False)
-        self.q_norm = nn.RMSNorm(size, shape.norm_eps) if shape.qk_norm else nn.Identity()
-        self.k_norm = nn.RMSNorm(size, shape.norm_eps) if shape.qk_norm else nn.Identity()
+        self.q_norm = RMSNorm(size, shape.norm_eps) if shape.qk_norm else nn.Identity()
+        self.k_norm = RMSNorm(size, shape.norm_eps) if shape.qk_norm else nn.Identity()
 
     def queries(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         q = self.q_proj(x).unflatten(1, (-1, self.head_size))  # (N, H, D)
@@ -148,9 +183,9 @@ class Block(nn.Module):
     def __init__(self, shape: Shape, index: int) -> None:
         super().__init__()
         self.index = index
-        self.input_layernorm = nn.RMSNorm(shape.channels, shape.norm_eps)
+        self.input_layernorm = RMSNorm(shape.channels, shape.norm_eps)
         self.self_attn = Attention(shape)
-        self.post_attention_layernorm = nn.RMSNorm(shape.channels, shape.norm_eps)
+        self.post_attention_layernorm = RMSNorm(shape.channels, shape.norm_eps)
         self.mlp = MLP(shape)
 
     def forward(
@@ -174,7 +209,7 @@ class Transformer(nn.Module):
         table = torch.empty(shape.vocab, shape.channels)
         self.embed_tokens = nn.Embedding(shape.vocab, shape.channels, _weight=table)
         self.layers = nn.ModuleList(Block(shape, index) for index in range(shape.layers))
-        self.norm = nn.RMSNorm(shape.channels, shape.norm_eps)
+        self.norm = RMSNorm(shape.channels, shape.norm_eps)
         self.lm_head = Linear(shape.channels, shape.vocab, bias=False)
 
     @property

@@ -5,6 +5,7 @@ Once the product exists, that record binds every later command on the folder.
 """
 
 import argparse
+import ctypes
 import io
 import platform
 import sqlite3
@@ -173,6 +174,14 @@ def make_parser(description: str | None, names: list[str]) -> argparse.ArgumentP
     return parser
 
 
+def keep_freed_memory() -> None:
+    """glibc returns a step's tensors to the system, and the next step faults every page back in."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold, mallopt = -1, -3, ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, -1)  # never
+        mallopt(mmap_threshold, 32 << 20)  # the most that it takes
+
+
 def open_run(flags: dict[str, Any]) -> Run:
     """Open the folder that the flags name, to write in it."""
     cfg = settings_for(flags)
@@ -180,6 +189,7 @@ def open_run(flags: dict[str, Any]) -> Run:
         torch.empty(0, device=cfg.device or "cpu")
     except (RuntimeError, AssertionError):
         raise ValueError(f"--device {cfg.device} is not available to PyTorch here") from None
+    keep_freed_memory()
     parallel.start(cfg.device)
     run = Run(cfg)
     parallel.on_main(run.claim)

@@ -1,6 +1,6 @@
 """Sample a group of completions for each prompt, from one copy of that prompt's keys and values.
 
-Axes: B prompts, G samples a prompt, L rows still writing, S prompt tokens, T new tokens,
+Axes: B prompts, G samples a prompt, L rows still writing, S cached tokens, T new tokens,
 K key/value heads, R query heads for each of those, D head size, V vocabulary.
 """
 
@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
@@ -16,6 +17,8 @@ from tqdm import tqdm
 import lora
 from model import Transformer
 from shared_prompt import Ids, Prefix, pack_prompts, prefill
+
+GROWTH = 16  # decoding steps that the cache makes room for at a time
 
 
 @dataclass(frozen=True)
@@ -53,47 +56,54 @@ def pick(logits: Tensor, uniforms: Tensor, how: Sampling) -> Tensor:
 
 
 class GroupCache:
-    """Keys and values while decoding: a prompt's once, and each sample's own beside them."""
+    """Keys and values while decoding: a prompt's once, then a slot for each sample at each step.
 
-    def __init__(self, prefixes: Sequence[Prefix], group: int, max_tokens: int) -> None:
+    A group's queries meet all of that in one product, and a mask hides the other samples' slots.
+    """
+
+    def __init__(self, prefixes: Sequence[Prefix], group: int) -> None:
         first = prefixes[0].cache[0][0]
-        _, kv_heads, size = first.shape
-        self.prompt, self.own = [], []
+        self.layers = []
         for layer in zip(*(prefix.cache for prefix in prefixes), strict=True):
             padded = [pad_sequence(list(x), batch_first=True) for x in zip(*layer, strict=True)]
-            self.prompt.append([x.transpose(1, 2).contiguous() for x in padded])  # (B, K, S, D)
-            self.own.append(first.new_zeros(2, len(prefixes), kv_heads, group, max_tokens, size))
-        lengths = torch.tensor([len(prefix) for prefix in prefixes], device=first.device)
-        padding = torch.arange(int(lengths.max()), device=first.device) >= lengths[:, None]
-        self.bias = torch.where(padding, -torch.inf, 0.0).to(first.dtype)[:, None, None]
+            self.layers.append([x.transpose(1, 2) for x in padded])  # (B, K, S, D) twice
+        zeros = [first.new_zeros(len(prefix)) for prefix in prefixes]
+        mask = pad_sequence(zeros, batch_first=True, padding_value=-torch.inf)
+        self.mask = mask[:, None].repeat(1, group, 1)  # (B, G, S)
         rows = torch.arange(len(prefixes) * group, device=first.device)
         self.prompt_of, self.sample_of = rows // group, rows % group  # (L,)
-        self.group, self.time = group, 0
+        self.group, self.used = group, mask.size(1)
+
+    def advance(self) -> None:
+        """Open the next step's slots."""
+        if self.used == self.mask.size(2):
+            room = GROWTH * self.group
+            self.mask = F.pad(self.mask, (0, room), value=-torch.inf)
+            for layer in self.layers:
+                layer[:] = (F.pad(x, (0, 0, 0, room)).contiguous() for x in layer)
+        self.slots = self.used + self.sample_of
+        self.mask[self.prompt_of, self.sample_of, self.slots] = 0
+        self.used += self.group
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        (keys, values), own = self.prompt[layer], self.own[layer][..., : self.time + 1, :]
-        prompts, kv_heads, length, size = keys.shape
+        keys, values = self.layers[layer]
+        prompts, kv_heads, _, size = keys.shape
+        keys[self.prompt_of, :, self.slots], values[self.prompt_of, :, self.slots] = k, v
         live = (self.prompt_of, slice(None), self.sample_of)
-        own[0, ..., -1, :][live], own[1, ..., -1, :][live] = k, v
         queries = q.new_zeros(prompts, kv_heads, self.group, q.size(1) // kv_heads, size)
         queries[live] = q.unflatten(1, (kv_heads, -1)) * size**-0.5  # (B, K, G, R, D)
-        # A group's queries meet their prompt in one product, and their own tokens in another.
-        on_prompt = (queries.flatten(2, 3) @ keys.mT).add_(self.bias)  # (B, K, G * R, S)
-        on_own = (queries @ own[0].mT).flatten(2, 3)  # (B, K, G * R, T)
-        weights = torch.cat([on_prompt, on_own], dim=-1).softmax(dim=-1)
-        mixed = (weights[..., :length] @ values).view(queries.shape)
-        mixed += weights[..., length:].unflatten(2, (self.group, -1)) @ own[1]
-        return mixed[live].flatten(1, 2)  # (L, H, D)
+        scores = queries.flatten(2, 3) @ keys.mT  # (B, K, G * R, S)
+        scores.unflatten(2, (self.group, -1)).add_(self.mask[:, None, :, None])
+        return (scores.softmax(dim=-1) @ values).view(queries.shape)[live].flatten(1, 2)
 
     def keep(self, rows: Tensor) -> None:
         """Drop finished rows. Finished prompts are copied out only when they are half of all."""
         self.prompt_of, self.sample_of = self.prompt_of[rows], self.sample_of[rows]
         prompts, renumbered = self.prompt_of.unique(return_inverse=True)
-        if 2 * len(prompts) <= len(self.bias):
-            for layer, own in enumerate(self.own):
-                self.prompt[layer] = [x[prompts] for x in self.prompt[layer]]
-                self.own[layer] = own[:, prompts]
-            self.bias, self.prompt_of = self.bias[prompts], renumbered
+        if 2 * len(prompts) <= len(self.mask):
+            for layer in self.layers:
+                layer[:] = (x[prompts] for x in layer)
+            self.mask, self.prompt_of = self.mask[prompts], renumbered
 
 
 @torch.inference_mode()
@@ -105,7 +115,7 @@ def decode(
     generators = (torch.Generator().manual_seed(seed) for seed in seeds)
     uniforms = torch.cat([torch.rand(group, how.max_tokens, generator=g) for g in generators])
     uniforms = uniforms.to(device)  # (B * G, T)
-    cache = GroupCache(prefixes, group, how.max_tokens)
+    cache = GroupCache(prefixes, group)
     starts = torch.tensor([[prefix.last, len(prefix)] for prefix in prefixes], device=device)
     tokens, positions = starts.repeat_interleave(group, dim=0).T
     stop_ids = torch.tensor(list(how.stop_ids), dtype=torch.long, device=device)
@@ -113,7 +123,7 @@ def decode(
     live = torch.arange(len(written), device=device)
     with lora.merged(model):
         for time in range(how.max_tokens):
-            cache.time = time
+            cache.advance()
             hidden, _ = model.run(tokens, positions[live] + time, cache.attend)
             logits = model.lm_head(hidden).float()  # (L, V)
             if how.presence_penalty:

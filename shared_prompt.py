@@ -14,7 +14,7 @@ from itertools import pairwise, takewhile
 import torch
 from torch import Tensor
 
-from attention import causal_attention
+from attention import bundles, causal_attention
 from model import KeysValues, Transformer, linear
 
 Ids = list[int]
@@ -88,13 +88,18 @@ def hidden_states(
     """(N, C): the state that predicts each token of each prefix's group of continuations."""
     pairs = [(prefix, ids) for prefix, group in zip(prefixes, groups, strict=True) for ids in group]
     inputs = [[prefix.last, *ids[:-1]] for prefix, ids in pairs]
-    lengths = [len(run) for run in inputs]
+    calls = [
+        (prefix, bundle)
+        for prefix, group in zip(prefixes, groups, strict=True)
+        for bundle in bundles([len(ids) for ids in group], model.device)
+    ]
+    sizes = [sum(bundle) for _, bundle in calls]
 
     def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         mixed = []
-        for (prefix, _), *own in zip(pairs, *(x.split(lengths) for x in (q, k, v)), strict=True):
+        for (prefix, bundle), *own in zip(calls, *(x.split(sizes) for x in (q, k, v)), strict=True):
             keys, values = map(torch.cat, zip(prefix.cache[layer], own[1:], strict=True))
-            mixed.append(causal_attention(own[0], keys, values))
+            mixed.append(causal_attention(own[0], keys, values, bundle))
         return torch.cat(mixed)
 
     return model.run(*lay_out(model, inputs, [len(prefix) for prefix, _ in pairs]), attend)[0]

@@ -25,6 +25,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from chat import Chat
 from model import checkpoint_folder, native_dtype, read_shape
+from run import keep_freed_memory
 
 RANK, ALPHA, KL, LR = 16, 32, 0.1, 1e-5
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -136,6 +137,8 @@ def time_trl(args: argparse.Namespace, prompts: list[str]) -> list[float]:
 
 
 def work(args: argparse.Namespace) -> dict[str, Any]:
+    if args.worker != "trl-stock":  # our commands do this, so tuned TRL gets it too
+        keep_freed_memory()
     chat = Chat(checkpoint_folder(args.model))
     texts = make_prompts(args, chat)
     ids = [chat.encode_rendered(text) for text in texts]

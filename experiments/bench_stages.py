@@ -31,6 +31,7 @@ from config import Config
 from files import read_rows
 from model import checkpoint_folder, load_model, native_dtype
 from prompt import policy_prompt, target_ids
+from run import keep_freed_memory
 from sample import Sampling, sample
 from shared_prompt import Ids
 from train_sft import sft_step
@@ -115,6 +116,7 @@ def time_trl_sft(examples: list[tuple[Ids, Ids]], micro_batch: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=Path, required=True, help="a run's data/sft.jsonl")
+    keep_freed_memory()
     rows, chat = read_rows(parser.parse_args().rows), Chat(checkpoint_folder(CFG.model))
     pairs = [(policy_prompt(row, CFG, chat), target_ids(None, row["reply"], chat)) for row in rows]
     examples = [

@@ -25,7 +25,7 @@ from files import read_rows, write_json
 from metrics import detect
 from parallel import progress
 from prompt import show_context
-from run import Run, settings_for
+from run import Run, keep_freed_memory, settings_for
 from shared_prompt import Ids, Scores
 
 DETECTOR, EMBEDDER = "openai-community/gpt2", "sentence-transformers/all-MiniLM-L6-v2"
@@ -110,4 +110,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", help="the run folder")
     parser.add_argument("--split", choices=("test", "val"), default="test")
+    keep_freed_memory()
     print(check(Run(settings_for(vars(parser.parse_args())))))

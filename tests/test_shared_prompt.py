@@ -10,7 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import lora
 import sample as sampler
 import shared_prompt
-from attention import PlainBackward, blockwise, fused
+from attention import causal_attention, fused
+from model import Linear, RMSNorm
 from sample import Sampling, pick, sample
 from shared_prompt import pack_prompts, prefill, score
 
@@ -22,7 +23,7 @@ def ragged():
     """Prompts of unequal length: some share a start, two are equal, one begins another."""
     start = random_ids(150)
     prompts = [start + random_ids(140), start + random_ids(3), start, start, random_ids(2)]
-    return prompts, [[random_ids(n) for n in (1, 7, 135)] for _ in prompts]
+    return prompts, [[random_ids(n) for n in (1, 7, 135, 60, 68, 2)] for _ in prompts]
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -58,7 +59,7 @@ def test_a_row_scores_the_same_alone_and_in_a_ragged_batch(tiny, device, dtype, 
     assert all(p.grad.isfinite().all() and p.grad.any() for p in lora.parameters(model).values())
 
 
-@pytest.mark.parametrize("attend", [blockwise, PlainBackward.apply, fused])
+@pytest.mark.parametrize("attend", [causal_attention, fused])
 @pytest.mark.parametrize(("new", "keys"), [(1, 1), (300, 300), (130, 1100)])
 def test_each_attention_path_equals_a_dense_mask(attend, new, keys):
     q, k, v = (
@@ -141,7 +142,7 @@ def test_the_samplers_logprobs_equal_the_trainers(tiny, monkeypatch, device):
         return tokens
 
     monkeypatch.setattr(sampler, "pick", spy)
-    groups = sample(model, prompts, [1, 2], Sampling(6, group=3, temperature=0.6), 99, 999)
+    groups = sample(model, prompts, [1, 2], Sampling(20, group=3, temperature=0.6), 99, 999)
     trained = score(model, prefill(model, prompts), [[c.ids for c in g] for g in groups], 0.6)
     torch.testing.assert_close(torch.cat(seen, 1).flatten(), trained.logprobs, atol=1e-4, rtol=0)
 
@@ -187,9 +188,26 @@ def test_the_presence_penalty_is_taken_once_from_written_tokens(tiny):
     assert found.ids == logits.argmax(dim=1).tolist() != plain
 
 
-def test_a_small_update_is_not_merged_into_bf16_where_it_would_round_away(tiny):
-    model = with_adapter(tiny, torch.bfloat16, size=1e-5)
-    adapter = next(iter(lora.adapters(model).values()))
-    assert (adapter.merged_weight() == adapter.base.weight).float().mean() > 0.9
-    with lora.merged(model):
-        assert adapter.stand_in is None
+def test_a_small_update_survives_being_merged_into_bf16():
+    base = Linear(512, 512, dtype=torch.bfloat16).requires_grad_(False)
+    base.weight.copy_(torch.randn(512, 512).sign() * (1.1 + 0.8 * torch.rand(512, 512)))
+    base.bias.zero_()
+    adapter = lora.LoRA(base, 4, 4, 0.0, torch.Generator())
+    adapter.B.data.normal_(std=0.01)
+    update = adapter.merged_weight() - base.weight
+    assert adapter.merged_weight().bfloat16().equal(base.weight)  # all lost, rounded to nearest
+    model = torch.nn.Sequential(adapter)
+    model.device = base.weight.device
+    with torch.no_grad(), lora.merged(model):
+        kept = model(torch.eye(512, dtype=torch.bfloat16)).T.float() - base.weight
+    assert (kept * update).sum() / update.square().sum() == pytest.approx(1, abs=0.03)
+    assert kept.abs().max() <= 2**-7  # one bf16 step
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_lean_norm_has_pytorchs_values_and_gradient(dtype):
+    ours, theirs = RMSNorm(24, 0.1, dtype=dtype), torch.nn.RMSNorm(24, 0.1, dtype=dtype)
+    theirs.weight.data = ours.weight.data.normal_()
+    x, grad = torch.randn(5, 3, 24, dtype=dtype).requires_grad_(), torch.randn(5, 3, 24).to(dtype)
+    both = [(y := norm(x), torch.autograd.grad(y, x, grad)) for norm in (ours, theirs)]
+    torch.testing.assert_close(*both, atol=8 * torch.finfo(dtype).eps, rtol=0.01)
