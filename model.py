@@ -100,30 +100,30 @@ class Linear(nn.Linear):
         return linear(x, self.weight, self.bias)
 
 
-class Normalise(torch.autograd.Function):
-    """x / rms(x). Autograd would keep two fp32 copies of x; this keeps only the result."""
+class FrozenNorm(torch.autograd.Function):
+    """F.rms_norm. For its backward pass a CPU would keep two fp32 copies of x; this keeps x."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, eps: float) -> Tensor:
-        wide = x.float()
-        scale = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
-        scale = scale.square_().div_(x.size(-1)).add_(eps).rsqrt_()
-        unit = (wide * scale).to(x.dtype)
-        ctx.save_for_backward(unit, scale)
-        return unit
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.eps = eps
+        return F.rms_norm(x, weight.shape, weight, eps)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        (unit, scale), (grad,) = ctx.saved_tensors, grads
-        along = (grad * unit).mean(dim=-1, keepdim=True)
-        return torch.addcmul(grad, unit, along, value=-1).mul_(scale.to(grad.dtype)), None
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
+        x, weight = ctx.saved_tensors
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+        scale = (length.square() / x.size(-1) + ctx.eps).rsqrt()
+        grad = grads[0] * weight
+        along = (grad * x).mean(dim=-1, keepdim=True) * scale.square()
+        return grad.addcmul_(x, -along.to(x.dtype)).mul_(scale.to(x.dtype)), None, None
 
 
 class RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
-        if x.is_cuda or not x.requires_grad:
-            return super().forward(x)
-        return Normalise.apply(x, self.eps) * self.weight
+        if x.is_cpu and x.requires_grad and not self.weight.requires_grad:
+            return FrozenNorm.apply(x, self.weight, self.eps)
+        return super().forward(x)
 
 
 def rope_frequencies(shape: Shape) -> Tensor:

@@ -74,6 +74,15 @@ def test_each_attention_path_equals_a_dense_mask(attend, new, keys):
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_new_adapter_scores_as_its_reference_does(tiny, dtype):
+    model, (prompts, groups) = with_adapter(tiny, dtype, size=0), ragged()
+    policy = score(model, prefill(model, prompts), groups).logprobs
+    with torch.no_grad(), lora.disabled(model):
+        reference = score(model, prefill(model, prompts), groups).logprobs
+    torch.testing.assert_close(policy, reference, atol=1e-4, rtol=0)
+
+
 def test_only_continuation_tokens_reach_the_vocabulary(tiny, monkeypatch):
     model, rows = with_adapter(tiny), []
     monkeypatch.setattr(shared_prompt, "linear", lambda x, w: rows.append(len(x)) or x @ w.T)
@@ -207,7 +216,7 @@ def test_a_small_update_survives_being_merged_into_bf16():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_lean_norm_has_pytorchs_values_and_gradient(dtype):
     ours, theirs = RMSNorm(24, 0.1, dtype=dtype), torch.nn.RMSNorm(24, 0.1, dtype=dtype)
-    theirs.weight.data = ours.weight.data.normal_()
+    theirs.weight.data = ours.weight.requires_grad_(False).normal_()
     x, grad = torch.randn(5, 3, 24, dtype=dtype).requires_grad_(), torch.randn(5, 3, 24).to(dtype)
     both = [(y := norm(x), torch.autograd.grad(y, x, grad)) for norm in (ours, theirs)]
     torch.testing.assert_close(*both, atol=8 * torch.finfo(dtype).eps, rtol=0.01)
