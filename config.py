@@ -93,7 +93,7 @@ class Config:
     controls: int = setting(24, "", "rows on which a prompted judge is tested first (0: skip)")
     reader: str = setting("", "rl", "the fitted judge's frozen model (default: the helper)")
     judge_warmup: int = setting(8, "rl", "rows sampled to fit the judge before step 1", least=1)
-    judge_window: int = setting(512, "rl", "real replies, and samples, that it remembers", least=1)
+    judge_window: int = setting(512, "rl", "latest samples that it remembers", least=1)
     refit: bool = setting(True, "rl", "refit the fitted judge after every step")
 
     split: str = setting("test", "", "rows to evaluate on", choices=("test", "val"))
@@ -129,11 +129,11 @@ PAPER_SUBREDDITS = [
 LAYERS: list[tuple[dict[str, str], dict[str, Any]]] = [
     ({"domain": "chat"}, dict(min_conversations=6)),
     ({"preset": "small"}, dict(
-        test_share=0.35, sft_rows=640, rl_rows=1200, val_rows=200, test_rows=800,
+        test_share=0.35, sft_rows=1920, rl_rows=1200, val_rows=400, test_rows=800,
         representation="history", reasoning=False, history_chars=360, context_chars=320,
-        new_tokens=80, sft_epochs=1.0, sft_batch=8, sft_lr=1.5e-3,
-        steps=60, prompts=4, group=8, lr=2.5e-4, kl=0.03, judge_warmup=160, length_band=False,
-        eval_temperature=0.95, sft_temperature=0.9, batch_tokens=4096, cache_tokens=50_000,
+        new_tokens=80, sft_epochs=1.0, sft_batch=16, sft_lr=1.5e-3,
+        steps=80, prompts=8, group=4, lr=2.5e-4, kl=0.03, judge_warmup=400, length_band=False,
+        eval_temperature=0.95, batch_tokens=4096, cache_tokens=50_000,
     )),
     ({"preset": "paper"}, dict(
         test_share=0.1, max_reply_words=0, rows_per_user=0,
@@ -212,8 +212,6 @@ def make_config(**given: Any) -> Config:
             values |= layer | given
     if "data" in given and "held_out" not in given:
         values["held_out"] = ()  # a preset's held-out subreddits belong to its own data
-    if "eval_temperature" in given and "sft_temperature" not in given:
-        values["sft_temperature"] = 0.0  # one temperature was asked for, so SFT takes it too
     values = {k: tuple(v) if isinstance(v, list) else v for k, v in values.items()}
     values["out"] = values["out"] or f"runs/{values['domain']}"
     values["name"] = values["name"] or values["reward"]

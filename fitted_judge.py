@@ -6,9 +6,8 @@ Bradley-Terry head fitted on (real - generated) reads them out:
     s = 1 + 6 * sigmoid(w . features(y) - w . features(y*))
 
 There is no A/B order to be biased by. The head is refitted after each step, so no sample is rated
-by a head that has seen it. It remembers equally many real and generated replies. The generated
-ones are then recent, or it would go on punishing habits that the policy has already dropped; the
-real ones, which are scarce and never go stale, reach a group's size further back.
+by a head that has seen it. It remembers only recent samples, or it would go on punishing habits
+that the policy has dropped. Real replies are scarce and never go stale, so it keeps far more.
 """
 
 from collections.abc import Sequence
@@ -23,10 +22,11 @@ from files import Row
 from run import Run
 
 RIDGE = 30.0
+REAL_WINDOWS = 4  # it remembers this many times as many real replies as samples
 WIDE_WEIGHT = 0.3  # hundreds of hidden channels would otherwise drown a few telling statistics
 
 
-def fit_head(gaps: Tensor, wide: int = 0) -> Tensor:
+def fit_head(gaps: Tensor, wide: int = 0, ridge: float = RIDGE) -> Tensor:
     """Weights w (F,) that make w . gap positive, for (pairs, F) gaps of real minus generated.
 
     Ridge logistic regression on standardised features, the first `wide` of them held back more.
@@ -39,7 +39,7 @@ def fit_head(gaps: Tensor, wide: int = 0) -> Tensor:
 
     def loss() -> Tensor:
         solver.zero_grad()
-        value = F.softplus(-x @ weights).sum() + RIDGE / 2 * weights.square().sum()
+        value = F.softplus(-x @ weights).sum() + ridge / 2 * weights.square().sum()
         value.backward()
         return value
 
@@ -64,14 +64,16 @@ class FittedJudge:
     def learn(self, tables: list[Tensor]) -> None:
         """Every process fits on everyone's replies, so all hold the same judge."""
         tables, window = parallel.gather(tables), self.cfg.judge_window
-        real = torch.cat([self.state["real"], *(table[:1] for table in tables)])[-window:]
+        real = torch.cat([self.state["real"], *(table[:1] for table in tables)])
+        real = real[-REAL_WINDOWS * window :]
         generated = torch.cat([self.state["generated"], *(table[1:] for table in tables)])[-window:]
         self.state |= {"real": real, "generated": generated}
         if len(generated):
             pairs = torch.arange(max(len(real), len(generated)))
             gaps = real[pairs % len(real)] - generated[pairs % len(generated)]
             wide = self.reader.model.shape.channels
-            self.state["weights"] = parallel.on_main(lambda: fit_head(gaps, wide))
+            ridge = RIDGE * len(pairs) / len(generated)  # a reused sample is no new evidence
+            self.state["weights"] = parallel.on_main(lambda: fit_head(gaps, wide, ridge))
 
     def turing(self, rows: Sequence[Row], groups: Groups) -> list[list[float]]:
         tables, weights = self.read(rows, groups), self.state["weights"]

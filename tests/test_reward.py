@@ -162,3 +162,5 @@ def test_the_fitted_judge_forgets_old_samples_before_old_real_replies(tiny, tmp_
     assert (len(judge.state["real"]), len(judge.state["generated"])) == (12, 16)
     [[dropped, current]] = judge.turing(rows[:1], [["real reply 0!!!", "real reply 0???"]])
     assert current < dropped
+    judge.turing(rows * 20, [["one more"]] * 80)
+    assert (len(judge.state["real"]), len(judge.state["generated"])) == (64, 16)

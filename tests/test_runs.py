@@ -15,8 +15,7 @@ import train_sft
 from config import make_config
 from data import SAMPLE, prepare_data
 from files import read_json, read_rows, write_json
-from generate import temperature_of
-from run import Run, open_run
+from run import open_run
 from simulate import Simulator
 from training import read_checkpoint
 
@@ -284,20 +283,6 @@ print([path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm
     done = subprocess.run(launch, capture_output=True, text=True, cwd=SAMPLE.parent)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("[") == 2 and "gloo" not in done.stdout
-
-
-@pytest.mark.parametrize(
-    ("given", "expected"),
-    [
-        ({}, (0.9, 0.95)),
-        ({"eval_temperature": 0.7}, (0.7, 0.7)),
-        ({"sft_temperature": 0.8}, (0.8, 0.95)),
-        ({"eval_temperature": 0.7, "sft_temperature": 0.8}, (0.8, 0.7)),
-    ],
-)
-def test_sft_keeps_the_presets_temperature_until_another_is_asked_for(tmp_path, given, expected):
-    run = Run(make_config(preset="small", out=str(tmp_path), **given))
-    assert (temperature_of(run, "sft"), temperature_of(run, "turing")) == expected
 
 
 def test_the_paper_preset_has_the_papers_settings():
