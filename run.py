@@ -7,6 +7,7 @@ Once the product exists, that record binds every later command on the folder.
 import argparse
 import ctypes
 import io
+import json
 import platform
 import sqlite3
 import sys
@@ -17,6 +18,8 @@ from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 import parallel
 from config import SETTINGS, Config, absolute, add_flags, make_config, spell
@@ -38,6 +41,17 @@ def read_record(out: Path, stage: str) -> dict[str, Any]:
     return read_json(out / stage / "stage.json") if product(out, stage).exists() else {}
 
 
+def read_checkpoint(path: Path, part: str = "") -> tuple[Row, dict[str, Tensor]]:
+    """A checkpoint's progress (`step`, `steps`...), and the tensors of one part of it."""
+    try:
+        with safe_open(path, framework="pt") as file:
+            names = [name for name in file.keys() if name.startswith(f"{part}/")]
+            tensors = {name.partition("/")[2]: file.get_tensor(name).clone() for name in names}
+            return json.loads(file.metadata()["progress"]), tensors
+    except SafetensorError as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
+
+
 def settings_for(flags: dict[str, Any]) -> Config:
     """The flags given, then what the folder was made with, then the preset."""
     flags = absolute(flags)
@@ -45,8 +59,11 @@ def settings_for(flags: dict[str, Any]) -> Config:
     if (out / "run.json").exists() and (found := read_json(out / "run.json")["format"]) > FORMAT:
         raise ValueError(f"{out} has format {found}, from a later release; this one reads {FORMAT}")
     stored: dict[str, Any] = {}
-    for stage in (*SHARED_STAGES, flags.get("name") or flags.get("reward", "turing")):
+    name = flags.get("name") or flags.get("reward", "turing")
+    for stage in (*SHARED_STAGES, name):
         stored |= read_record(out, stage).get("settings", {})
+    if name not in SHARED_STAGES and product(out, name).exists() and "epochs" not in flags:
+        stored["steps"] = read_checkpoint(product(out, name))[0]["steps"]
     return make_config(**stored | flags | {"out": str(out)})
 
 

@@ -125,7 +125,8 @@ def score(
             entropies.append(-everything.mul_(probabilities).sum(dim=-1))
         if states.requires_grad:
             # The head is frozen, so d logprob / d state is known now and the logits can go.
-            slope = (head[wanted] - probabilities.to(head.dtype) @ head) / temperature
+            probabilities[torch.arange(len(wanted)), wanted] -= 1  # before bf16 rounds 0.999 to 1
+            slope = probabilities.to(head.dtype) @ head / -temperature
             chosen = chosen + ((states - states.detach()) * slope).sum(dim=-1)
         logprobs.append(chosen)
     lengths = [len(ids) for ids in continuations]

@@ -29,7 +29,7 @@ from eval import check_evaluators, evaluate
 from files import Row, seed_of
 from model import Transformer
 from prompt import policy_prompt
-from run import Run, command
+from run import Run, command, read_checkpoint
 from sample import Completion, Sampling, sample
 from scoring import Scorer, check_judge
 from shared_prompt import Ids, Prefix, pack_prompts, prefill, score
@@ -128,7 +128,7 @@ def train(run: Run, steps: int) -> None:
         if scorer.fitted:
             scorer.warm_up(*draw(0, cfg.judge_warmup, "warm-up"), how)
     elif scorer.fitted:
-        scorer.fitted.state = training.read_checkpoint(checkpoints.path, "judge")[1]
+        scorer.fitted.state = read_checkpoint(checkpoints.path, "judge")[1]
 
     for step in checkpoints.steps_left(steps):
         started = time.perf_counter()

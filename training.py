@@ -5,10 +5,8 @@ import math
 import random
 from collections.abc import Iterator
 from functools import lru_cache
-from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 from torch.optim import AdamW
@@ -18,7 +16,7 @@ import parallel
 from config import Config
 from files import Row, read_rows, seed_of, write, write_rows
 from model import Transformer
-from run import Run, read_record
+from run import Run, read_checkpoint, read_record
 
 
 @lru_cache(maxsize=2)
@@ -68,17 +66,6 @@ def apply_gradients(optimizer: AdamW, sums: dict[str, float], max_norm: float) -
     optimizer.zero_grad()
     means = {name: total / max(tokens, 1) for name, total in totals.items()}
     return means | {"grad_norm": norm, "tokens": tokens}
-
-
-def read_checkpoint(path: Path, part: str = "") -> tuple[Row, dict[str, Tensor]]:
-    """A checkpoint's progress (`step`, `steps`...), and the tensors of one part of it."""
-    try:
-        with safe_open(path, framework="pt") as file:
-            names = [name for name in file.keys() if name.startswith(f"{part}/")]
-            tensors = {name.partition("/")[2]: file.get_tensor(name).clone() for name in names}
-            return json.loads(file.metadata()["progress"]), tensors
-    except SafetensorError as error:
-        raise ValueError(f"{path} is damaged: {error}") from None
 
 
 def steps_done(run: Run, stage: str) -> int:

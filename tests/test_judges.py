@@ -168,7 +168,7 @@ def test_training_moves_the_policy_toward_the_judges_preference(do, copy, server
 
     server.answer = likes_no
     flags = dict(judge="m", judge_url=server.url, controls=0, steps=16, lr=0.01, kl=0.0, group=8)
-    do(train_rl.main, copy, name="liked", cap=False, length_band=False, **flags)
+    do(train_rl.main, copy, name="liked", cap=False, length_band=False, dtype="float32", **flags)
     written = read_rows(copy / "eval/generations.jsonl")
     share = {
         name: fmean(

@@ -13,7 +13,7 @@ from run import Run, settings_for
 
 
 def test_replies_packed_behind_a_mask_are_read_as_if_alone(finished, tiny):
-    run = Run(settings_for({"out": str(finished)}))
+    run = Run(settings_for({"out": str(finished), "dtype": "float32"}))
     rows, groups = run.rows("test")[:2], [["no", "it is my turn", "you"], ["the end", "x"]]
     ours = Reader(run, str(tiny)).features(rows, groups)
     theirs = OutsideReader(run, str(tiny)).features(rows, groups)

@@ -15,9 +15,8 @@ import train_sft
 from config import make_config
 from data import SAMPLE, prepare_data
 from files import read_json, read_rows, write_json
-from run import open_run
+from run import open_run, read_checkpoint
 from simulate import Simulator
-from training import read_checkpoint
 
 # Runs train_rl.py, and dies as it is about to put the named file in place for the nth time.
 KILLER = """
@@ -145,13 +144,20 @@ def test_a_full_disk_or_ctrl_c_at_any_write_loses_nothing(
 
 
 def test_more_steps_continue_a_run_mid_epoch_and_on_its_boundary(do, copy, tmp_path):
+    settings = read_json(copy / "turing/stage.json")["settings"]
+    shutil.rmtree(copy / "turing")  # both start anew, in this machine's own dtype
     whole = shutil.copytree(copy, tmp_path / "whole")
-    settings = read_json(whole / "turing/stage.json")["settings"]
-    shutil.rmtree(whole / "turing")
     do(train_rl.main, whole, **settings, steps=5)
-    for steps in (3, 5, 1):  # 6 rows at 2 a step: 3 steps are an epoch
-        do(train_rl.main, copy, steps=steps)
+    for steps in (2, 3, 5, 1):  # 6 rows at 2 a step: 3 steps are an epoch
+        do(train_rl.main, copy, **settings, steps=steps)
     assert_same_results(copy, whole)
+
+
+def test_a_finished_run_is_not_continued_to_the_presets_steps(do, copy, finished):
+    path = "turing/checkpoint.safetensors"
+    assert read_checkpoint(copy / path)[0]["step"] < make_config().steps
+    do(train_rl.main, copy)
+    assert (copy / path).read_bytes() == (finished / path).read_bytes()
 
 
 def test_sft_with_dropout_resumes_exactly(do, small_run, tmp_path, monkeypatch):

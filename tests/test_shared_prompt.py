@@ -142,8 +142,9 @@ def test_packs_are_bounded_by_the_tokens_computed():
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_the_samplers_logprobs_equal_the_trainers(tiny, monkeypatch, device):
-    model, prompts, seen = with_adapter(tiny, device=device), [random_ids(30), random_ids(4)], []
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.25)])
+def test_the_samplers_logprobs_equal_the_trainers(tiny, monkeypatch, device, dtype, tolerance):
+    model, prompts, seen = with_adapter(tiny, dtype, device), [random_ids(30), random_ids(4)], []
 
     def spy(logits, uniforms, how):
         tokens = pick(logits.clone(), uniforms, how)
@@ -153,7 +154,8 @@ def test_the_samplers_logprobs_equal_the_trainers(tiny, monkeypatch, device):
     monkeypatch.setattr(sampler, "pick", spy)
     groups = sample(model, prompts, [1, 2], Sampling(20, group=3, temperature=0.6), 99, 999)
     trained = score(model, prefill(model, prompts), [[c.ids for c in g] for g in groups], 0.6)
-    torch.testing.assert_close(torch.cat(seen, 1).flatten(), trained.logprobs, atol=1e-4, rtol=0)
+    sampled = torch.cat(seen, 1).flatten()
+    torch.testing.assert_close(sampled, trained.logprobs, atol=tolerance, rtol=0)
 
 
 def test_samples_stop_on_each_id_and_do_not_depend_on_the_batch(tiny):
