@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 BLOCK = 128  # new tokens at a time, on a CPU
+ALIGN = 32  # keys are padded to a multiple: a ragged end slows softmax by a quarter
 Lengths = tuple[int, ...]
 
 
@@ -47,10 +48,10 @@ def fused(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 @lru_cache(maxsize=256)
-def own_mask(runs: Lengths, repeats: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """(tokens * R, tokens): among a block's tokens, each sees its own run up to itself."""
+def own_mask(runs: Lengths, padding: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """(tokens, 1, tokens + padding): among a block's tokens, each sees its own run up to itself."""
     seen = torch.block_diag(*(torch.ones(n, n, dtype=torch.bool).tril() for n in runs))
-    return torch.where(seen, 0, -torch.inf).repeat_interleave(repeats, dim=0).to(device, dtype)
+    return torch.where(F.pad(seen, (0, padding)), 0, -torch.inf)[:, None].to(device, dtype)
 
 
 def blocks(q: Tensor, kv_heads: int) -> list[Tensor]:
@@ -63,16 +64,31 @@ def join(parts: list[Tensor], repeats: int) -> Tensor:
     return torch.cat([x.unflatten(1, (-1, repeats)).transpose(0, 1) for x in parts]).flatten(1, 2)
 
 
-def block_weights(q: Tensor, k: Tensor, bundle: Lengths) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each block's scaled queries, and its weights (K, tokens * R, keys that it can see)."""
-    seen, repeats = len(k) - len(q), q.size(1) // k.size(1)
+def first(x: Tensor, count: int) -> Tensor:
+    """(S, K, D) to (K, count and some zeros, D)."""
+    heads_first = x[:count].transpose(0, 1)
+    return torch.cat([heads_first, x.new_zeros(x.size(1), -count % ALIGN, x.size(2))], dim=1)
+
+
+def block_weights(q: Tensor, k: Tensor, v: Tensor, bundle: Lengths) -> Iterator[tuple[Tensor, ...]]:
+    """Each block's scaled queries, the keys and values that it can see, and its weights on them."""
+    end, repeats = len(k) - len(q), q.size(1) // k.size(1)
     for rows in blocks(q * q.size(2) ** -0.5, k.size(1)):
-        tokens = rows.size(1) // repeats
-        seen += tokens
-        scores = rows @ k[:seen].transpose(0, 1).contiguous().mT
-        runs = bundle if len(bundle) > 1 else (tokens,)
-        scores[..., -tokens:].add_(own_mask(runs, repeats, q.dtype, q.device))
-        yield rows, scores.softmax(dim=-1)
+        start, end = end, end + rows.size(1) // repeats
+        keys, values = first(k, end), first(v, end)
+        scores = rows.bmm(keys.mT)  # (K, tokens * R, keys)
+        runs = bundle if len(bundle) > 1 else (end - start,)
+        mask = own_mask(runs, keys.size(1) - end, q.dtype, q.device)
+        scores.unflatten(1, (-1, repeats))[..., start:].add_(mask)
+        yield rows, keys, values, scores.softmax(dim=-1)
+
+
+def plus(total: Tensor | None, part: Tensor) -> Tensor:
+    """Add up (K, keys, D) in fp32. Each block has seen more keys than those before it."""
+    if total is not None:
+        part = part.float()
+        part[:, : total.size(1)] += total
+    return part
 
 
 class Blockwise(torch.autograd.Function):
@@ -81,22 +97,20 @@ class Blockwise(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, bundle: Lengths) -> Tensor:
         ctx.save_for_backward(q, k, v)
-        ctx.bundle, values = bundle, v.transpose(0, 1)  # (K, S, D)
-        mixed = [w @ values[:, : w.size(2)] for _, w in block_weights(q, k, bundle)]
+        ctx.bundle = bundle
+        mixed = [weights.bmm(values) for *_, values, weights in block_weights(q, k, v, bundle)]
         return join(mixed, q.size(1) // k.size(1))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
         q, k, v = ctx.saved_tensors
-        keys, values = k.transpose(0, 1), v.transpose(0, 1)
-        dq, (dk, dv) = [], torch.zeros(2, *keys.shape, device=k.device)  # summed in fp32
-        upstream = blocks(grads[0], k.size(1))
-        for (rows, weights), grad in zip(block_weights(q, k, ctx.bundle), upstream, strict=True):
-            seen = weights.size(2)
-            dweights = grad @ values[:, :seen].contiguous().mT
-            dscores = torch._softmax_backward_data(dweights, weights, -1, q.dtype)
-            dq.append(dscores @ keys[:, :seen])
-            dk[:, :seen] += dscores.mT @ rows
-            dv[:, :seen] += weights.mT @ grad
-        dqueries = join(dq, q.size(1) // k.size(1)) * q.size(2) ** -0.5
-        return dqueries, dk.transpose(0, 1), dv.transpose(0, 1), None
+        dq, dk, dv = [], None, None
+        upstream = iter(blocks(grads[0], k.size(1)))
+        for rows, keys, values, weights in block_weights(q, k, v, ctx.bundle):
+            grad = next(upstream)
+            dscores = torch._softmax_backward_data(grad.bmm(values.mT), weights, -1, q.dtype)
+            dq.append(dscores.bmm(keys))
+            dk, dv = plus(dk, dscores.mT.bmm(rows)), plus(dv, weights.mT.bmm(grad))
+        assert dk is not None and dv is not None
+        dqueries = join(dq, q.size(1) // k.size(1)).mul_(q.size(2) ** -0.5)
+        return dqueries, dk.transpose(0, 1)[: len(k)], dv.transpose(0, 1)[: len(k)], None

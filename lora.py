@@ -3,20 +3,21 @@
 A and B stay in fp32 whatever the model's dtype, so small updates are not rounded away.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
+import copy
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model import Linear, Projection, Transformer, prepared
+from model import Transformer
+
+M = TypeVar("M", bound=nn.Module)
 
 
 class LoRA(nn.Module):
     def __init__(
-        self, base: Linear, rank: int, alpha: float, dropout: float, generator: torch.Generator
+        self, base: nn.Linear, rank: int, alpha: float, dropout: float, generator: torch.Generator
     ) -> None:
         super().__init__()
         self.base, self.scale, self.dropout = base, alpha / rank, dropout
@@ -24,11 +25,8 @@ class LoRA(nn.Module):
         start = torch.empty(rank, base.in_features).uniform_(-bound, bound, generator=generator)
         self.A = nn.Parameter(start.to(device))
         self.B = nn.Parameter(torch.zeros(base.out_features, rank, device=device))
-        self.stand_in: Projection | None = None  # what to compute for now instead
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.stand_in is not None:
-            return self.stand_in(x)
         low = F.dropout(x, self.dropout, self.training) @ self.A.to(x.dtype).T  # (N, rank)
         update = F.linear(low * self.scale, self.B.to(x.dtype), self.base.bias)
         return update.addmm_(x, self.base.weight.T)
@@ -44,7 +42,7 @@ def add(model: Transformer, rank: int, alpha: float, dropout: float = 0.0, seed:
     """Wrap every projection but the output layer. B starts at zero, so nothing changes yet."""
     generator = torch.Generator().manual_seed(seed)
     for name, module in list(model.layers.named_modules()):
-        if isinstance(module, Linear):
+        if isinstance(module, nn.Linear):
             adapter = LoRA(module, rank, alpha, dropout, generator).train(model.training)
             model.layers.set_submodule(name, adapter)
 
@@ -64,47 +62,11 @@ def merge(model: Transformer) -> None:
         model.set_submodule(name, adapter.base)
 
 
-@contextmanager
-def standing_in(projections: dict[LoRA, Projection]) -> Iterator[None]:
-    try:
-        for adapter, projection in projections.items():
-            adapter.stand_in = projection
-        yield
-    finally:
-        for adapter in projections:
-            adapter.stand_in = None
-
-
-@contextmanager
-def disabled(model: Transformer) -> Iterator[None]:
-    """The model as it was before `add`. In RL that is the SFT policy: the KL reference."""
-    with standing_in({adapter: adapter.base.forward for adapter in adapters(model).values()}):
-        yield
-
-
-@cache
-def dither(count: int) -> Tensor:
-    generator = torch.Generator().manual_seed(0)
-    return torch.randint(1 << 16, (count,), generator=generator, dtype=torch.int32)
-
-
-def round_fairly(x: Tensor) -> Tensor:
-    """fp32 to bf16, going up or down at random so that the result is right on average.
-
-    Most of an RL update is under half a bf16 step, so rounding to the nearest would erase it.
-    """
-    bits = x.view(torch.int32) + dither(x.numel()).view(x.shape)
-    return bits.bitwise_right_shift_(16).to(torch.int16).view(torch.bfloat16)
-
-
-@contextmanager
-def merged(model: Transformer) -> Iterator[None]:
-    """One product a projection in place of three, for decoding on a CPU. It copies the weights."""
-    projections = {}
-    for adapter in adapters(model).values() if model.device.type == "cpu" else ():
-        weight = adapter.merged_weight()
-        if adapter.base.weight.dtype == torch.bfloat16:
-            weight = round_fairly(weight)
-        projections[adapter] = prepared(weight, adapter.base.bias)
-    with standing_in(projections):
-        yield
+def without(module: M) -> M:
+    """The model as it was before `add`, on the same weights. In RL that is the KL reference."""
+    twin = copy.copy(module)
+    twin._modules = {
+        name: child.base if isinstance(child, LoRA) else without(child)
+        for name, child in module.named_children()
+    }
+    return twin

@@ -8,7 +8,7 @@ Axes: N tokens, C channels, H query heads, K key/value heads, D head size, V voc
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,12 +20,10 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3")
-ONEDNN = torch.backends.mkldnn.is_available()
 
 # (layer, queries (N, H, D), keys (N, K, D), values (N, K, D)) -> (N, H, D)
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 KeysValues = tuple[Tensor, Tensor]
-Projection = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -78,54 +76,6 @@ class Shape:
         )
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """F.linear. A CPU product first repacks its second operand, so for the few rows of a decoding
-    step it is faster with the weight first."""
-    few = ONEDNN and len(x) <= 64 and x.is_cpu and x.dtype == torch.float32
-    if few and bias is None and not torch.is_grad_enabled():
-        return torch.ops.mkldnn._linear_pointwise(weight, x, None, "none", [], "").T.contiguous()
-    return F.linear(x, weight, bias)
-
-
-def prepared(weight: Tensor, bias: Tensor | None) -> Projection:
-    """`linear` for many calls on a CPU, with no gradient. A bf16 weight is repacked only once."""
-    if ONEDNN and weight.dtype == torch.bfloat16 == native_dtype(weight.device):
-        packed = torch.ops.mkldnn._reorder_linear_weight(weight, 16)
-        return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
-    return lambda x: linear(x, weight, bias)
-
-
-class Linear(nn.Linear):
-    def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias)
-
-
-class FrozenNorm(torch.autograd.Function):
-    """F.rms_norm. For its backward pass a CPU would keep two fp32 copies of x; this keeps x."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        ctx.eps = eps
-        return F.rms_norm(x, weight.shape, weight, eps)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
-        x, weight = ctx.saved_tensors
-        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-        scale = (length.square() / x.size(-1) + ctx.eps).rsqrt()
-        grad = grads[0] * weight
-        along = (grad * x).mean(dim=-1, keepdim=True) * scale.square()
-        return grad.addcmul_(x, -along.to(x.dtype)).mul_(scale.to(x.dtype)), None, None
-
-
-class RMSNorm(nn.RMSNorm):
-    def forward(self, x: Tensor) -> Tensor:
-        if x.is_cpu and x.requires_grad and not self.weight.requires_grad:
-            return FrozenNorm.apply(x, self.weight, self.eps)
-        return super().forward(x)
-
-
 def rope_frequencies(shape: Shape) -> Tensor:
     rope = shape.rope
     exponents = torch.arange(0, shape.head_size, 2, device="cpu") / shape.head_size
@@ -146,31 +96,33 @@ class Attention(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.head_size = size = shape.head_size
-        self.q_proj = Linear(shape.channels, shape.heads * size, bias=shape.qkv_bias)
-        self.k_proj = Linear(shape.channels, shape.kv_heads * size, bias=shape.qkv_bias)
-        self.v_proj = Linear(shape.channels, shape.kv_heads * size, bias=shape.qkv_bias)
-        self.o_proj = Linear(shape.heads * size, shape.channels, bias=False)
-        self.q_norm = RMSNorm(size, shape.norm_eps) if shape.qk_norm else nn.Identity()
-        self.k_norm = RMSNorm(size, shape.norm_eps) if shape.qk_norm else nn.Identity()
+        self.q_proj = nn.Linear(shape.channels, shape.heads * size, bias=shape.qkv_bias)
+        self.k_proj = nn.Linear(shape.channels, shape.kv_heads * size, bias=shape.qkv_bias)
+        self.v_proj = nn.Linear(shape.channels, shape.kv_heads * size, bias=shape.qkv_bias)
+        self.o_proj = nn.Linear(shape.heads * size, shape.channels, bias=False)
+        self.q_norm = nn.RMSNorm(size, shape.norm_eps) if shape.qk_norm else nn.Identity()
+        self.k_norm = nn.RMSNorm(size, shape.norm_eps) if shape.qk_norm else nn.Identity()
 
-    def queries(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        q = self.q_proj(x).unflatten(1, (-1, self.head_size))  # (N, H, D)
-        return rotate(self.q_norm(q), cos, sin)
+    def qkv(self, x: Tensor) -> Sequence[Tensor]:
+        return self.q_proj(x), self.k_proj(x), self.v_proj(x)
 
-    def keys_values(self, x: Tensor, cos: Tensor, sin: Tensor) -> KeysValues:
-        k = self.k_proj(x).unflatten(1, (-1, self.head_size))  # (N, K, D)
-        return rotate(self.k_norm(k), cos, sin), self.v_proj(x).view(k.shape)
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, v = (y.view(len(x), -1, self.head_size) for y in self.qkv(x))  # (N, H or K, D)
+        return rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin), v.contiguous()
 
 
 class MLP(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.gate_proj = Linear(shape.channels, shape.mlp_channels, bias=False)
-        self.up_proj = Linear(shape.channels, shape.mlp_channels, bias=False)
-        self.down_proj = Linear(shape.mlp_channels, shape.channels, bias=False)
+        self.gate_proj = nn.Linear(shape.channels, shape.mlp_channels, bias=False)
+        self.up_proj = nn.Linear(shape.channels, shape.mlp_channels, bias=False)
+        self.down_proj = nn.Linear(shape.mlp_channels, shape.channels, bias=False)
+
+    def gate_up(self, x: Tensor) -> Sequence[Tensor]:
+        return self.gate_proj(x), self.up_proj(x)
 
     def forward(self, x: Tensor) -> Tensor:
-        gate, up = self.gate_proj(x), self.up_proj(x)
+        gate, up = self.gate_up(x)
         if gate.requires_grad:  # the product is cheap to redo, and a third of all that is stored
             return checkpoint(self.narrow, gate, up, use_reentrant=False)
         return self.narrow(gate, up)
@@ -183,19 +135,17 @@ class Block(nn.Module):
     def __init__(self, shape: Shape, index: int) -> None:
         super().__init__()
         self.index = index
-        self.input_layernorm = RMSNorm(shape.channels, shape.norm_eps)
+        self.input_layernorm = nn.RMSNorm(shape.channels, shape.norm_eps)
         self.self_attn = Attention(shape)
-        self.post_attention_layernorm = RMSNorm(shape.channels, shape.norm_eps)
+        self.post_attention_layernorm = nn.RMSNorm(shape.channels, shape.norm_eps)
         self.mlp = MLP(shape)
 
     def forward(
         self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend | None
     ) -> tuple[Tensor, KeysValues]:
-        normed = self.input_layernorm(x)
-        k, v = self.self_attn.keys_values(normed, cos, sin)
+        q, k, v = self.self_attn(self.input_layernorm(x), cos, sin)
         if attend is not None:
-            mixed = attend(self.index, self.self_attn.queries(normed, cos, sin), k, v)
-            x = x + self.self_attn.o_proj(mixed.flatten(1))
+            x = x + self.self_attn.o_proj(attend(self.index, q, k, v).flatten(1))
             x = x + self.mlp(self.post_attention_layernorm(x))
         return x, (k, v)
 
@@ -209,8 +159,8 @@ class Transformer(nn.Module):
         table = torch.empty(shape.vocab, shape.channels)
         self.embed_tokens = nn.Embedding(shape.vocab, shape.channels, _weight=table)
         self.layers = nn.ModuleList(Block(shape, index) for index in range(shape.layers))
-        self.norm = RMSNorm(shape.channels, shape.norm_eps)
-        self.lm_head = Linear(shape.channels, shape.vocab, bias=False)
+        self.norm = nn.RMSNorm(shape.channels, shape.norm_eps)
+        self.lm_head = nn.Linear(shape.channels, shape.vocab, bias=False)
 
     @property
     def device(self) -> torch.device:

@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
-import lora
+import cpu
+from attention import ALIGN
 from model import Transformer
 from shared_prompt import Ids, Prefix, pack_prompts, prefill
 
@@ -76,8 +77,9 @@ class GroupCache:
 
     def advance(self) -> None:
         """Open the next step's slots."""
-        if self.used == self.mask.size(2):
+        if self.used + self.group > self.mask.size(2):
             room = GROWTH * self.group
+            room += -(self.mask.size(2) + room) % ALIGN
             self.mask = F.pad(self.mask, (0, room), value=-torch.inf)
             for layer in self.layers:
                 layer[:] = (F.pad(x, (0, 0, 0, room)).contiguous() for x in layer)
@@ -121,21 +123,20 @@ def decode(
     stop_ids = torch.tensor(list(how.stop_ids), dtype=torch.long, device=device)
     written = torch.full(uniforms.shape, -1, device=device)
     live = torch.arange(len(written), device=device)
-    with lora.merged(model):
-        for time in range(how.max_tokens):
-            cache.advance()
-            hidden, _ = model.run(tokens, positions[live] + time, cache.attend)
-            logits = model.lm_head(hidden).float()  # (L, V)
-            if how.presence_penalty:
-                seen = written[live, :time]
-                logits.scatter_(1, seen, logits.gather(1, seen) - how.presence_penalty)
-            written[live, time] = tokens = pick(logits, uniforms[live, time], how)
-            going = ~torch.isin(tokens, stop_ids)
-            if not going.all():
-                tokens, live = tokens[going], live[going]
-                if len(live) == 0:
-                    break
-                cache.keep(going)
+    for time in range(how.max_tokens):
+        cache.advance()
+        hidden, _ = model.run(tokens, positions[live] + time, cache.attend)
+        logits = model.lm_head(hidden).float()  # (L, V)
+        if how.presence_penalty:
+            seen = written[live, :time]
+            logits.scatter_(1, seen, logits.gather(1, seen) - how.presence_penalty)
+        written[live, time] = tokens = pick(logits, uniforms[live, time], how)
+        going = ~torch.isin(tokens, stop_ids)
+        if not going.all():
+            tokens, live = tokens[going], live[going]
+            if len(live) == 0:
+                break
+            cache.keep(going)
     rows = [[token for token in row if token >= 0] for row in written.tolist()]
     completions = [Completion(ids, ids[-1] in how.stop_ids) for ids in rows]
     return [completions[start : start + group] for start in range(0, len(completions), group)]
@@ -157,7 +158,7 @@ def sample(
     """
     padded = max(map(len, prompts), default=0) + how.group * how.max_tokens
     count = max(1, cache_tokens // padded)
-    groups, ready = [], iter(ready)
+    model, groups, ready = cpu.speed_up(model), [], iter(ready)
     starts = range(0, len(prompts), count)
     for start in tqdm(starts, "sampling", leave=False, delay=1, disable=len(starts) < 2):
         part = slice(start, start + count)

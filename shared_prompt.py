@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from attention import bundles, causal_attention
-from model import KeysValues, Transformer, linear
+from model import KeysValues, Transformer
 
 Ids = list[int]
 LOGIT_ROWS = 128  # tokens that reach the vocabulary at a time
@@ -115,22 +115,27 @@ def score(
     hidden = hidden_states(model, prefixes, groups)
     continuations = [ids for group in groups for ids in group]
     targets = torch.tensor([token for ids in continuations for token in ids], device=model.device)
-    head = model.lm_head.weight
-    logprobs, entropies = [], []
-    for states, wanted in zip(hidden.split(LOGIT_ROWS), targets.split(LOGIT_ROWS), strict=True):
-        with torch.no_grad():
-            everything = linear(states, head).float().div_(temperature).log_softmax(dim=-1)
-            chosen = everything.gather(1, wanted[:, None])[:, 0]
-            probabilities = everything.exp()
-            entropies.append(-everything.mul_(probabilities).sum(dim=-1))
-        if states.requires_grad:
-            # The head is frozen, so d logprob / d state is known now and the logits can go.
-            probabilities[torch.arange(len(wanted)), wanted] -= 1  # before bf16 rounds 0.999 to 1
-            slope = probabilities.to(head.dtype) @ head / -temperature
-            chosen = chosen + ((states - states.detach()) * slope).sum(dim=-1)
-        logprobs.append(chosen)
-    lengths = [len(ids) for ids in continuations]
-    return Scores(torch.cat(logprobs), torch.cat(entropies), hidden, lengths)
+    pieces = zip(hidden.split(LOGIT_ROWS), targets.split(LOGIT_ROWS), strict=True)
+    results = [read_out(model, states, wanted, temperature) for states, wanted in pieces]
+    logprobs, entropies = map(torch.cat, zip(*results, strict=True))
+    return Scores(logprobs, entropies, hidden, [len(ids) for ids in continuations])
+
+
+def read_out(
+    model: Transformer, states: Tensor, wanted: Tensor, temperature: float
+) -> tuple[Tensor, Tensor]:
+    """From states (N, C), the log-probabilities of the wanted tokens and the entropies, (N,)."""
+    with torch.no_grad():
+        everything = model.lm_head(states).float().div_(temperature).log_softmax(dim=-1)  # (N, V)
+        chosen = everything.gather(1, wanted[:, None])[:, 0]
+        probabilities = everything.exp()
+        entropies = -everything.mul_(probabilities).sum(dim=-1)
+    if states.requires_grad:
+        # The head is frozen, so d logprob / d state is known now and the logits can go.
+        probabilities[torch.arange(len(wanted)), wanted] -= 1  # before bf16 rounds 0.999 to 1
+        slope = probabilities.to(states.dtype) @ model.lm_head.weight / -temperature
+        chosen = chosen + ((states - states.detach()) * slope).sum(dim=-1)
+    return chosen, entropies
 
 
 def pack_prompts(prompts: Sequence[Ids], budget: int, extra: Sequence[int] = ()) -> Iterator[slice]:

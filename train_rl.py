@@ -19,6 +19,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
+import cpu
 import grpo
 import lora
 import parallel
@@ -47,6 +48,9 @@ def grpo_step(
     how: Sampling,
     cfg: Config,
 ) -> Row:
+    reference = lora.without(policy)  # without its RL adapter, it is the SFT policy
+    policy = cpu.speed_up(policy)  # the same function of the same parameters
+
     # The update goes through the prompts in parts that fit in memory. It needs the same pass over
     # them as sampling does, so for the first few parts we make that pass now and keep its graph.
     room = [how.group * how.max_tokens] * len(prompts)
@@ -65,7 +69,9 @@ def grpo_step(
     sums: dict[str, float] = defaultdict(float)
     for part in parts:
         prefixes = kept.pop(0) if kept else prefill(policy, prompts[part])
-        terms = token_losses(policy, prompts[part], prefixes, groups[part], advantages[part], cfg)
+        terms = token_losses(
+            policy, reference, prompts[part], prefixes, groups[part], advantages[part], cfg
+        )
         counted = per_token(scored[part], groups[part]).to(policy.device)
         terms["loss"][counted].sum().backward()
         for name, values in terms.items():
@@ -84,6 +90,7 @@ def per_token(values: Tensor, groups: Groups) -> Tensor:
 
 def token_losses(
     policy: Transformer,
+    reference: Transformer,
     prompts: list[Ids],
     prefixes: list[Prefix],
     groups: Groups,
@@ -93,15 +100,15 @@ def token_losses(
     """The loss, KL and entropy (tokens,) at each token, all completions end to end."""
     ids = [[completion.ids for completion in group] for group in groups]
     if cfg.kl:
-        with torch.no_grad(), lora.disabled(policy):  # without its RL adapter, it is the SFT policy
-            reference = score(policy, prefill(policy, prompts), ids, cfg.temperature).logprobs
+        with torch.no_grad():
+            anchor = score(reference, prefill(reference, prompts), ids, cfg.temperature).logprobs
     scores = score(policy, prefixes, ids, cfg.temperature)
     logprobs, advantages = scores.logprobs, per_token(advantages, groups).to(policy.device)
 
     # With one update a batch, this policy is the one that sampled: the ratio is 1, never clipped.
     old_logprobs = logprobs.detach()
     surrogate = grpo.clipped_loss(logprobs, old_logprobs, advantages, cfg.clip_low, cfg.clip_high)
-    kl = grpo.kl_estimate(logprobs, reference) if cfg.kl else torch.zeros_like(logprobs)
+    kl = grpo.kl_estimate(logprobs, anchor) if cfg.kl else torch.zeros_like(logprobs)
     return {"loss": surrogate + cfg.kl * kl, "kl": kl, "entropy": scores.entropies}
 
 

@@ -11,6 +11,7 @@ import time
 
 import torch
 
+import cpu
 import lora
 import parallel
 from chat import Chat
@@ -102,7 +103,7 @@ def sft_step(
     model: Transformer, optimizer: torch.optim.AdamW, examples: list[tuple[Ids, Ids]], cfg: Config
 ) -> Row:
     prompts, targets = [prompt for prompt, _ in examples], [[target] for _, target in examples]
-    total, tokens = 0.0, 0
+    model, total, tokens = cpu.speed_up(model), 0.0, 0
     for part in pack_prompts(prompts, cfg.batch_tokens, [len(target) for _, target in examples]):
         logprobs = score(model, prefill(model, prompts[part]), targets[part]).logprobs
         loss = -logprobs.sum()

@@ -137,8 +137,7 @@ def test_a_tiny_model_learns_a_toy_reward_and_its_reference_stays_put(tiny):
     assert steps[0]["kl"] < 1e-9 and steps[-1]["kl"] > 0.1
     assert shares[0] < 0.5 and sum(shares[-5:]) / 5 > 0.85
     assert torch.equal(policy(ids), policy(ids))
-    with lora.disabled(policy):
-        torch.testing.assert_close(policy(ids), sft, atol=1e-4, rtol=0)
+    torch.testing.assert_close(lora.without(policy)(ids), sft, atol=1e-4, rtol=0)
 
 
 def test_the_gradient_matches_trl_on_the_same_rollouts(tiny, tmp_path, monkeypatch):

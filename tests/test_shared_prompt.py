@@ -7,11 +7,10 @@ from naive import naive_logprobs, random_ids, with_adapter
 from tiny import VOCAB
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import cpu
 import lora
 import sample as sampler
-import shared_prompt
 from attention import causal_attention, fused
-from model import Linear, RMSNorm
 from sample import Sampling, pick, sample
 from shared_prompt import pack_prompts, prefill, score
 
@@ -77,15 +76,16 @@ def test_each_attention_path_equals_a_dense_mask(attend, new, keys):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_new_adapter_scores_as_its_reference_does(tiny, dtype):
     model, (prompts, groups) = with_adapter(tiny, dtype, size=0), ragged()
-    policy = score(model, prefill(model, prompts), groups).logprobs
-    with torch.no_grad(), lora.disabled(model):
-        reference = score(model, prefill(model, prompts), groups).logprobs
-    torch.testing.assert_close(policy, reference, atol=1e-4, rtol=0)
+    with torch.no_grad():
+        base = lora.without(model)
+        reference = score(base, prefill(base, prompts), groups).logprobs
+    for policy in (model, cpu.speed_up(model)):
+        found = score(policy, prefill(policy, prompts), groups).logprobs
+        torch.testing.assert_close(found, reference, atol=1e-4, rtol=0)
 
 
-def test_only_continuation_tokens_reach_the_vocabulary(tiny, monkeypatch):
+def test_only_continuation_tokens_reach_the_vocabulary(tiny):
     model, rows = with_adapter(tiny), []
-    monkeypatch.setattr(shared_prompt, "linear", lambda x, w: rows.append(len(x)) or x @ w.T)
     model.lm_head.register_forward_hook(lambda _, inputs, out: rows.append(len(out)))
     for length in (5, 500):
         score(model, prefill(model, [random_ids(length)]), [[[1, 2, 3], [4]]])
@@ -197,28 +197,3 @@ def test_the_presence_penalty_is_taken_once_from_written_tokens(tiny):
     for time in range(40):
         logits[time, list(set(found.ids[:time]))] -= 0.5
     assert found.ids == logits.argmax(dim=1).tolist() != plain
-
-
-def test_a_small_update_survives_being_merged_into_bf16():
-    base = Linear(512, 512, dtype=torch.bfloat16).requires_grad_(False)
-    base.weight.copy_(torch.randn(512, 512).sign() * (1.1 + 0.8 * torch.rand(512, 512)))
-    base.bias.zero_()
-    adapter = lora.LoRA(base, 4, 4, 0.0, torch.Generator())
-    adapter.B.data.normal_(std=0.01)
-    update = adapter.merged_weight() - base.weight
-    assert adapter.merged_weight().bfloat16().equal(base.weight)  # all lost, rounded to nearest
-    model = torch.nn.Sequential(adapter)
-    model.device = base.weight.device
-    with torch.no_grad(), lora.merged(model):
-        kept = model(torch.eye(512, dtype=torch.bfloat16)).T.float() - base.weight
-    assert (kept * update).sum() / update.square().sum() == pytest.approx(1, abs=0.03)
-    assert kept.abs().max() <= 2**-7  # one bf16 step
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_lean_norm_has_pytorchs_values_and_gradient(dtype):
-    ours, theirs = RMSNorm(24, 0.1, dtype=dtype), torch.nn.RMSNorm(24, 0.1, dtype=dtype)
-    theirs.weight.data = ours.weight.requires_grad_(False).normal_()
-    x, grad = torch.randn(5, 3, 24, dtype=dtype).requires_grad_(), torch.randn(5, 3, 24).to(dtype)
-    both = [(y := norm(x), torch.autograd.grad(y, x, grad)) for norm in (ours, theirs)]
-    torch.testing.assert_close(*both, atol=8 * torch.finfo(dtype).eps, rtol=0.01)
