@@ -18,7 +18,7 @@ import lora
 from lora import LoRA
 from model import Block, Transformer, native_dtype
 
-MOST_BYTES = 2 << 30  # of weights; beyond that, a copy could be what exhausts the memory
+MOST_BYTES = 4 << 30  # of weights; beyond that, a copy could be what exhausts the memory
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -59,6 +59,7 @@ class Fused:
             self.A = torch.cat([a.A for a in adapters]).to(weight.dtype)  # (r, I)
             rank, last = len(adapters[0].A), len(adapters) - 1
             diagonal = [F.pad(a.B, (i * rank, (last - i) * rank)) for i, a in enumerate(adapters)]
+            # Not block_diag, whose graph would not survive a step's several backward passes.
             self.B = torch.cat(diagonal).to(weight.dtype)  # (O, r)
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -100,8 +101,8 @@ class FrozenNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
         (grad,), (y, weight, scale) = grads, ctx.saved_tensors
-        along = grad * y
-        back = torch.mul(y, -along.mean(dim=-1, keepdim=True), out=along).div_(weight)
+        along = (grad * y).mean(dim=-1, keepdim=True)
+        back = (y * -along).div_(weight)  # y / weight is x, normalised
         return back.addcmul_(grad, weight).mul_(scale), None, None
 
 
@@ -127,7 +128,7 @@ def speed_up(model: Transformer) -> Transformer:
     """The model's twin, or the model itself if it is a twin or can have none."""
     if isinstance(model.lm_head.forward, Fused) or not has_twin(model):
         return model
-    twin = lora.without(model)
+    twin = lora.without(model)  # new modules, whose attributes can shadow methods and children
     for block, faster in zip(model.layers, twin.layers, strict=True):
         assert isinstance(block, Block)
         attention, mlp = block.self_attn, block.mlp
@@ -138,7 +139,7 @@ def speed_up(model: Transformer) -> Transformer:
         vars(faster.mlp).update(
             gate_up=Fused(mlp.gate_proj, mlp.up_proj).each, down_proj=Fused(mlp.down_proj)
         )
-    vars(twin.lm_head).update(forward=Fused(model.lm_head))
+    vars(twin.lm_head).update(forward=Fused(model.lm_head))  # no gradient: `score` needs none
     for norm in twin.modules():
         if isinstance(norm, nn.RMSNorm) and norm.weight.all():  # FrozenNorm divides by it
             vars(norm).update(forward=partial(lean_norm, norm.weight, model.shape.norm_eps))

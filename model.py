@@ -108,7 +108,8 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = (y.view(len(x), -1, self.head_size) for y in self.qkv(x))  # (N, H or K, D)
-        return rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin), v.contiguous()
+        v = v.contiguous()  # a view would keep all of a fused product alive
+        return rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin), v
 
 
 class MLP(nn.Module):
