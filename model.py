@@ -122,7 +122,9 @@ class MLP(nn.Module):
     def gate_up(self, x: Tensor) -> Sequence[Tensor]:
         return self.gate_proj(x), self.up_proj(x)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, lean: bool) -> Tensor:
+        if lean:  # gate and up are half of what a block stores
+            return checkpoint(lambda x: self.narrow(*self.gate_up(x)), x, use_reentrant=False)
         gate, up = self.gate_up(x)
         if gate.requires_grad:  # the product is cheap to redo, and a third of all that is stored
             return checkpoint(self.narrow, gate, up, use_reentrant=False)
@@ -142,12 +144,12 @@ class Block(nn.Module):
         self.mlp = MLP(shape)
 
     def forward(
-        self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend | None
+        self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend | None, lean: bool
     ) -> tuple[Tensor, KeysValues]:
         q, k, v = self.self_attn(self.input_layernorm(x), cos, sin)
         if attend is not None:
             x = x + self.self_attn.o_proj(attend(self.index, q, k, v).flatten(1))
-            x = x + self.mlp(self.post_attention_layernorm(x))
+            x = x + self.mlp(self.post_attention_layernorm(x), lean)
         return x, (k, v)
 
 
@@ -168,11 +170,17 @@ class Transformer(nn.Module):
         return self.lm_head.weight.device
 
     def run(
-        self, ids: Tensor, positions: Tensor, attend: Attend, keys_only: bool = False
+        self,
+        ids: Tensor,
+        positions: Tensor,
+        attend: Attend,
+        keys_only: bool = False,
+        lean: bool = False,
     ) -> tuple[Tensor, list[KeysValues]]:
         """Final hidden states (N, C), and each layer's keys and values.
 
         Only keys and values are needed of a prompt, so `keys_only` skips most of the last layer.
+        A `lean` graph takes half the memory, and its backward pass redoes the widest products.
         """
         x = self.embed_tokens(ids)  # (N, C)
         angles = positions[:, None, None] * self.frequencies.to(self.device)  # (N, 1, D/2)
@@ -180,7 +188,7 @@ class Transformer(nn.Module):
         sin = torch.cat([-angles.sin(), angles.sin()], dim=-1).to(x.dtype)
         cache = []
         for block in self.layers:
-            inputs = (x, cos, sin, None if keys_only and block is self.layers[-1] else attend)
+            inputs = (x, cos, sin, None if keys_only and block is self.layers[-1] else attend, lean)
             if self.recompute and torch.is_grad_enabled():
                 x, keys_values = checkpoint(block, *inputs, use_reentrant=False)
             else:

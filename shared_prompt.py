@@ -60,7 +60,7 @@ def shared_lengths(prompts: Sequence[Ids]) -> list[int]:
     return [0] + [common_length(a[:-1], b[:-1]) for a, b in pairwise(prompts)]
 
 
-def prefill(model: Transformer, prompts: Sequence[Ids]) -> list[Prefix]:
+def prefill(model: Transformer, prompts: Sequence[Ids], lean: bool = False) -> list[Prefix]:
     """Compute prompts of two tokens or more. What one shares with the one before is not redone."""
     shared = shared_lengths(prompts)
     fresh = [prompt[count:-1] for prompt, count in zip(prompts, shared, strict=True)]
@@ -77,7 +77,7 @@ def prefill(model: Transformer, prompts: Sequence[Ids]) -> list[Prefix]:
         mixed = list(map(causal_attention, q.split(lengths), whole(k), whole(v)))
         return torch.cat(mixed) if len(mixed) > 1 else mixed[0]
 
-    _, cache = model.run(*lay_out(model, fresh, shared), attend, keys_only=True)
+    _, cache = model.run(*lay_out(model, fresh, shared), attend, keys_only=True, lean=lean)
     layers = [list(zip(whole(k), whole(v), strict=True)) for k, v in cache]
     return [Prefix([layer[i] for layer in layers], prompt[-1]) for i, prompt in enumerate(prompts)]
 

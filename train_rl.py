@@ -55,8 +55,9 @@ def grpo_step(
     # them as sampling does, so for the first few parts we make that pass now and keep its graph.
     room = [how.group * how.max_tokens] * len(prompts)
     parts = list(pack_prompts(prompts, cfg.batch_tokens, room))
-    early = [part for part in parts if sum(map(len, prompts[: part.stop])) <= cfg.kept_tokens]
-    kept = [prefill(policy, prompts[part]) for part in early]
+    lean = sum(map(len, prompts)) > cfg.kept_tokens  # a lean graph is half the size
+    early = [part for part in parts if sum(map(len, prompts[: part.stop])) <= 2 * cfg.kept_tokens]
+    kept = [prefill(policy, prompts[part], lean) for part in early]
 
     # 1. Sample a group of completions for each prompt.
     groups = sample(policy, prompts, seeds, how, cfg.batch_tokens, cfg.cache_tokens, chain(*kept))

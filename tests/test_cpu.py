@@ -83,6 +83,18 @@ def test_the_backward_pass_redoes_no_product(tiny, monkeypatch):
     assert len(calls) == before > 0
 
 
+def test_a_lean_graph_stores_nothing_as_wide_as_the_mlp(tiny):
+    twin, prompt = cpu.speed_up(with_adapter(tiny)), random_ids(51)
+
+    def stored_shapes(lean):
+        shapes = set()
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: shapes.add(x.shape) or x, id):
+            prefill(twin, [prompt], lean)
+        return shapes
+
+    assert stored_shapes(False) - stored_shapes(True) == {(50, twin.shape.mlp_channels)}
+
+
 def test_a_twin_leaves_its_model_alone_and_is_freed_at_once(tiny):
     model, ids = with_adapter(tiny), torch.tensor([random_ids(9)])
     before = model(ids)

@@ -88,6 +88,7 @@ def test_huge_log_ratios_leave_loss_and_gradient_finite():
         {},
         {"batch_tokens": 1, "kept_tokens": 0},
         {"batch_tokens": 1, "kept_tokens": 40, "cache_tokens": 1},
+        {"kept_tokens": 90},
     ],
 )
 def test_the_step_has_the_naive_loss_and_gradient_however_it_is_batched(tiny, budgets):
