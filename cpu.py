@@ -139,6 +139,10 @@ def speed_up(model: Transformer) -> Transformer:
         vars(faster.mlp).update(
             gate_up=Fused(mlp.gate_proj, mlp.up_proj).each, down_proj=Fused(mlp.down_proj)
         )
+    for name, module in list(twin.layers.named_modules()):
+        if isinstance(module, nn.Linear):  # unused now; let it go when the model does
+            owner, _, child = name.rpartition(".")
+            delattr(twin.layers.get_submodule(owner), child)
     vars(twin.lm_head).update(forward=Fused(model.lm_head))  # no gradient: `score` needs none
     for norm in twin.modules():
         if isinstance(norm, nn.RMSNorm) and norm.weight.all():  # FrozenNorm divides by it

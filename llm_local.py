@@ -5,6 +5,7 @@ from functools import cached_property
 
 import torch
 
+import cpu
 from chat import Chat
 from config import flag
 from files import seed_of
@@ -33,7 +34,7 @@ class LocalModel(LLM):
 
     @cached_property
     def model(self) -> Transformer:
-        return self.run.load(self.name)
+        return cpu.speed_up(self.run.load(self.name))  # so that only one copy is kept
 
     def encode(self, question: Question) -> Ids:
         ids = self.chat.prompt(question.messages, question.start)

@@ -110,6 +110,15 @@ def test_a_twin_leaves_its_model_alone_and_is_freed_at_once(tiny):
     assert model(ids).equal(before)
 
 
+def test_a_twin_does_not_keep_its_models_projections_alive(tiny):
+    model = load_model(tiny, "float32", "cpu")
+    weight, twin = weakref.ref(model.layers[0].mlp.up_proj.weight), cpu.speed_up(model)
+    expected = through(model)([5, 6, 7], [8, 9])
+    del model
+    assert weight() is None
+    torch.testing.assert_close(through(twin)([5, 6, 7], [8, 9]), expected)
+
+
 def test_a_large_model_and_one_with_dropout_have_no_twin(tiny, monkeypatch):
     model = load_model(tiny, "float32", "cpu")
     lora.add(model, 4, 8, dropout=0.1)
