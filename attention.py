@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 BLOCK = 128  # new tokens at a time, on a CPU
-ALIGN = 32  # keys are padded to a multiple: a ragged end slows softmax by a quarter
+ALIGN = 32  # keys are padded to a multiple: a ragged end slows softmax
 Lengths = tuple[int, ...]
 
 

@@ -111,7 +111,7 @@ class Config:
     dtype: str = setting("", "", "default: bfloat16 if native", choices=("float32", "bfloat16"))
     batch_tokens: int = setting(1536, "", "tokens in one forward pass", least=1)
     cache_tokens: int = setting(12288, "", "tokens cached while sampling", least=1)
-    kept_tokens: int = setting(2560, "", "prompt tokens whose graph is kept for the update")
+    kept_tokens: int = setting(2560, "", "room for prompts' graphs, kept for the update")
     recompute: bool = setting(False, "", "activation checkpointing: less memory, more time")
     api_workers: int = setting(16, "", "API calls at a time", least=1)
     api_tokens: int = setting(4096, "", "most tokens in an API answer, thinking too", least=1)

@@ -106,7 +106,7 @@ class FrozenNorm(torch.autograd.Function):
         return back.addcmul_(grad, weight).mul_(scale), None, None
 
 
-def lean_norm(weight: Tensor, eps: float, x: Tensor) -> Tensor:
+def frozen_norm(weight: Tensor, eps: float, x: Tensor) -> Tensor:
     if x.requires_grad:
         return FrozenNorm.apply(x, weight, eps)
     return F.rms_norm(x, weight.shape, weight, eps)
@@ -146,5 +146,5 @@ def speed_up(model: Transformer) -> Transformer:
     vars(twin.lm_head).update(forward=Fused(model.lm_head))  # no gradient: `score` needs none
     for norm in twin.modules():
         if isinstance(norm, nn.RMSNorm) and norm.weight.all():  # FrozenNorm divides by it
-            vars(norm).update(forward=partial(lean_norm, norm.weight, model.shape.norm_eps))
+            vars(norm).update(forward=partial(frozen_norm, norm.weight, model.shape.norm_eps))
     return twin

@@ -64,9 +64,9 @@ def merge(model: Transformer) -> None:
 
 def without(module: M) -> M:
     """The model as it was before `add`, on the same weights. In RL that is the KL reference."""
-    twin = copy.copy(module)
-    twin._modules = {
+    bare = copy.copy(module)
+    bare._modules = {
         name: child.base if isinstance(child, LoRA) else without(child)
         for name, child in module.named_children()
     }
-    return twin
+    return bare

@@ -55,7 +55,7 @@ def grpo_step(
     # them as sampling does, so for the first few parts we make that pass now and keep its graph.
     room = [how.group * how.max_tokens] * len(prompts)
     parts = list(pack_prompts(prompts, cfg.batch_tokens, room))
-    lean = sum(map(len, prompts)) > cfg.kept_tokens  # a lean graph is half the size
+    lean = sum(map(len, prompts)) > cfg.kept_tokens  # slower, but twice the tokens then fit
     early = [part for part in parts if sum(map(len, prompts[: part.stop])) <= 2 * cfg.kept_tokens]
     kept = [prefill(policy, prompts[part], lean) for part in early]
 
@@ -102,14 +102,16 @@ def token_losses(
     ids = [[completion.ids for completion in group] for group in groups]
     if cfg.kl:
         with torch.no_grad():
-            anchor = score(reference, prefill(reference, prompts), ids, cfg.temperature).logprobs
+            reference_scores = score(reference, prefill(reference, prompts), ids, cfg.temperature)
     scores = score(policy, prefixes, ids, cfg.temperature)
     logprobs, advantages = scores.logprobs, per_token(advantages, groups).to(policy.device)
 
     # With one update a batch, this policy is the one that sampled: the ratio is 1, never clipped.
     old_logprobs = logprobs.detach()
     surrogate = grpo.clipped_loss(logprobs, old_logprobs, advantages, cfg.clip_low, cfg.clip_high)
-    kl = grpo.kl_estimate(logprobs, anchor) if cfg.kl else torch.zeros_like(logprobs)
+    kl = torch.zeros_like(logprobs)
+    if cfg.kl:
+        kl = grpo.kl_estimate(logprobs, reference_scores.logprobs)
     return {"loss": surrogate + cfg.kl * kl, "kl": kl, "entropy": scores.entropies}
 
 

@@ -107,6 +107,23 @@ def test_the_step_has_the_naive_loss_and_gradient_however_it_is_batched(tiny, bu
     torch.testing.assert_close(recorder.gradient, list(expected), atol=1e-5, rtol=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("kept_tokens", "expected"), [(90, [False] * 3), (89, [True] * 3), (30, [True] * 2), (0, [])]
+)
+def test_the_graphs_kept_for_the_update_fit_their_budget(tiny, monkeypatch, kept_tokens, expected):
+    kept, prefill = [], train_rl.prefill
+
+    def spy(model, prompts, *lean):
+        kept.extend(lean)  # only the early passes say
+        return prefill(model, prompts, *lean)
+
+    monkeypatch.setattr(train_rl, "prefill", spy)
+    policy, prompts = with_adapter(tiny), [random_ids(30) for _ in range(3)]
+    cfg = replace(CFG, batch_tokens=1, kept_tokens=kept_tokens)
+    grpo_step(policy, Recorder(policy), prompts, [1, 2, 3], lambda _: torch.rand(3, 4), HOW, cfg)
+    assert kept == expected
+
+
 def test_a_batch_with_nothing_scored_changes_nothing(tiny):
     policy = with_adapter(tiny)
     before = [p.clone() for p in policy.parameters()]
