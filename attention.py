@@ -4,7 +4,7 @@ Axes: T new tokens, S keys (the last T are their own), K key/value heads, R quer
 of those, H = K * R, D head size.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 BLOCK = 128  # new tokens at a time, on a CPU
-ALIGN = 32  # keys are padded to a multiple: a ragged end slows softmax
+ALIGN = 32  # tokens are padded to a multiple: a ragged end slows softmax and products
 Lengths = tuple[int, ...]
 
 
@@ -28,12 +28,15 @@ def bundles(lengths: list[int], device: torch.device) -> list[Lengths]:
     return calls
 
 
-def causal_attention(q: Tensor, k: Tensor, v: Tensor, bundle: Lengths = ()) -> Tensor:
-    """q (T, H, D) over k and v (S, K, D) gives (T, H, D).
+def causal_attention(q: Tensor, pieces: Sequence[Sequence[Tensor]], bundle: Lengths = ()) -> Tensor:
+    """q (T, H, D) over pieces of keys and values, which end to end are (S, K, D), gives (T, H, D).
 
     The new tokens are one run, or one of `bundles`, whose runs do not see each other.
     """
-    return fused(q, k, v) if q.is_cuda else Blockwise.apply(q, k, v, bundle)
+    keys, values = zip(*pieces, strict=True)
+    if q.is_cuda:
+        return fused(q, torch.cat(keys), torch.cat(values))
+    return Blockwise.apply(bundle, q, *keys, *values)
 
 
 def fused(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -64,21 +67,23 @@ def join(parts: list[Tensor], repeats: int) -> Tensor:
     return torch.cat([x.unflatten(1, (-1, repeats)).transpose(0, 1) for x in parts]).flatten(1, 2)
 
 
-def first(x: Tensor, count: int) -> Tensor:
-    """(S, K, D) to (K, count and some zeros, D)."""
-    heads_first = x[:count].transpose(0, 1)
-    return torch.cat([heads_first, x.new_zeros(x.size(1), -count % ALIGN, x.size(2))], dim=1)
+def heads_first(pieces: Sequence[Tensor]) -> Tensor:
+    """(S, K, D) in pieces, to (K, S and some zeros, D)."""
+    zeros = pieces[0].new_zeros(-sum(map(len, pieces)) % ALIGN, *pieces[0].shape[1:])
+    return torch.cat([piece.transpose(0, 1) for piece in (*pieces, zeros)], dim=1)
 
 
-def block_weights(q: Tensor, k: Tensor, v: Tensor, bundle: Lengths) -> Iterator[tuple[Tensor, ...]]:
+def block_weights(bundle: Lengths, q: Tensor, *pieces: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """Each block's scaled queries, the keys and values that it can see, and its weights on them."""
-    end, repeats = len(k) - len(q), q.size(1) // k.size(1)
-    for rows in blocks(q * q.size(2) ** -0.5, k.size(1)):
+    half = len(pieces) // 2
+    k, v = heads_first(pieces[:half]), heads_first(pieces[half:])
+    end, repeats = sum(map(len, pieces[:half])) - len(q), q.size(1) // len(k)
+    for rows in blocks(q * q.size(2) ** -0.5, len(k)):
         start, end = end, end + rows.size(1) // repeats
-        keys, values = first(k, end), first(v, end)
+        padding = -end % ALIGN
+        keys, values = k[:, : end + padding].contiguous(), v[:, : end + padding].contiguous()
         scores = rows.bmm(keys.mT)  # (K, tokens * R, keys)
-        runs = bundle if len(bundle) > 1 else (end - start,)
-        mask = own_mask(runs, keys.size(1) - end, q.dtype, q.device)
+        mask = own_mask(bundle if len(bundle) > 1 else (end - start,), padding, q.dtype, q.device)
         scores.unflatten(1, (-1, repeats))[..., start:].add_(mask)
         yield rows, keys, values, scores.softmax(dim=-1)
 
@@ -95,22 +100,23 @@ class Blockwise(torch.autograd.Function):
     """Plain products, which on a CPU beat the fused kernel. The weights are redone, never kept."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, bundle: Lengths) -> Tensor:
-        ctx.save_for_backward(q, k, v)
+    def forward(ctx: Any, bundle: Lengths, q: Tensor, *pieces: Tensor) -> Tensor:
+        ctx.save_for_backward(q, *pieces)  # apart, so that a group stores its prompt's only once
         ctx.bundle = bundle
-        mixed = [weights.bmm(values) for *_, values, weights in block_weights(q, k, v, bundle)]
-        return join(mixed, q.size(1) // k.size(1))
+        mixed = [weights.bmm(values) for *_, values, weights in block_weights(bundle, q, *pieces)]
+        return join(mixed, q.size(1) // pieces[0].size(1))
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        q, k, v = ctx.saved_tensors
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        q, *pieces = ctx.saved_tensors
+        kv_heads, lengths = pieces[0].size(1), [len(k) for k in pieces[: len(pieces) // 2]]
         dq, dk, dv = [], None, None
-        upstream = iter(blocks(grads[0], k.size(1)))
-        for rows, keys, values, weights in block_weights(q, k, v, ctx.bundle):
+        upstream = iter(blocks(grads[0], kv_heads))
+        for rows, keys, values, weights in block_weights(ctx.bundle, q, *pieces):
             grad = next(upstream)
             dscores = torch._softmax_backward_data(grad.bmm(values.mT), weights, -1, q.dtype)
             dq.append(dscores.bmm(keys))
             dk, dv = plus(dk, dscores.mT.bmm(rows)), plus(dv, weights.mT.bmm(grad))
         assert dk is not None and dv is not None
-        dqueries = join(dq, q.size(1) // k.size(1)).mul_(q.size(2) ** -0.5)
-        return dqueries, dk.transpose(0, 1)[: len(k)], dv.transpose(0, 1)[: len(k)], None
+        dkeys, dvalues = (x.transpose(0, 1)[: sum(lengths)].split(lengths) for x in (dk, dv))
+        return None, join(dq, q.size(1) // kv_heads).mul_(q.size(2) ** -0.5), *dkeys, *dvalues

@@ -109,7 +109,7 @@ class Config:
 
     device: str = setting("", "", "cpu, cuda, mps... (default: the GPU, if any)")
     dtype: str = setting("", "", "default: bfloat16 if native", choices=("float32", "bfloat16"))
-    batch_tokens: int = setting(1536, "", "tokens in one forward pass", least=1)
+    batch_tokens: int = setting(4096, "", "tokens in one forward pass", least=1)
     cache_tokens: int = setting(12288, "", "tokens cached while sampling", least=1)
     kept_tokens: int = setting(2560, "", "room for prompts' graphs, kept for the update")
     recompute: bool = setting(False, "", "activation checkpointing: less memory, more time")
@@ -133,7 +133,7 @@ LAYERS: list[tuple[dict[str, str], dict[str, Any]]] = [
         representation="history", reasoning=False, history_chars=360, context_chars=320,
         new_tokens=80, sft_epochs=1.0, sft_batch=16, sft_lr=1.5e-3,
         steps=80, prompts=8, group=4, lr=2.5e-4, kl=0.03, judge_warmup=400, length_band=False,
-        eval_temperature=0.95, batch_tokens=4096, cache_tokens=50_000,
+        eval_temperature=0.95, cache_tokens=50_000,
     )),
     ({"preset": "paper"}, dict(
         test_share=0.1, max_reply_words=0, rows_per_user=0,

@@ -158,6 +158,7 @@ class Transformer(nn.Module):
         super().__init__()
         self.shape = shape
         self.recompute = False  # activation checkpointing: keep only each block's input
+        self.lean = False  # a milder kind: keep half of the graph, and redo the widest products
         self.frequencies = rope_frequencies(shape)  # not a buffer: it must stay in fp32
         table = torch.empty(shape.vocab, shape.channels)
         self.embed_tokens = nn.Embedding(shape.vocab, shape.channels, _weight=table)
@@ -170,25 +171,20 @@ class Transformer(nn.Module):
         return self.lm_head.weight.device
 
     def run(
-        self,
-        ids: Tensor,
-        positions: Tensor,
-        attend: Attend,
-        keys_only: bool = False,
-        lean: bool = False,
+        self, ids: Tensor, positions: Tensor, attend: Attend, keys_only: bool = False
     ) -> tuple[Tensor, list[KeysValues]]:
         """Final hidden states (N, C), and each layer's keys and values.
 
         Only keys and values are needed of a prompt, so `keys_only` skips most of the last layer.
-        A `lean` graph takes half the memory, and its backward pass redoes the widest products.
         """
         x = self.embed_tokens(ids)  # (N, C)
         angles = positions[:, None, None] * self.frequencies.to(self.device)  # (N, 1, D/2)
         cos = torch.cat([angles.cos(), angles.cos()], dim=-1).to(x.dtype)
         sin = torch.cat([-angles.sin(), angles.sin()], dim=-1).to(x.dtype)
-        cache = []
+        cache, cut_short = [], self.layers[-1] if keys_only else None
+        lean = self.lean and torch.is_grad_enabled()
         for block in self.layers:
-            inputs = (x, cos, sin, None if keys_only and block is self.layers[-1] else attend, lean)
+            inputs = (x, cos, sin, None if block is cut_short else attend, lean)
             if self.recompute and torch.is_grad_enabled():
                 x, keys_values = checkpoint(block, *inputs, use_reentrant=False)
             else:

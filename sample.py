@@ -62,7 +62,7 @@ class GroupCache:
     A group's queries meet all of that in one product, and a mask hides the other samples' slots.
     """
 
-    def __init__(self, prefixes: Sequence[Prefix], group: int) -> None:
+    def __init__(self, prefixes: Sequence[Prefix], group: int, heads: int) -> None:
         first = prefixes[0].cache[0][0]
         self.layers = []
         for layer in zip(*(prefix.cache for prefix in prefixes), strict=True):
@@ -74,9 +74,10 @@ class GroupCache:
         rows = torch.arange(len(prefixes) * group, device=first.device)
         self.prompt_of, self.sample_of = rows // group, rows % group  # (L,)
         self.group, self.used = group, mask.size(1)
+        self.heads = (first.size(1), heads // first.size(1))  # K, R
 
     def advance(self) -> None:
-        """Open the next step's slots."""
+        """Open the next step's slots, and work out what every layer will need."""
         if self.used + self.group > self.mask.size(2):
             room = GROWTH * self.group
             room += -(self.mask.size(2) + room) % ALIGN
@@ -86,17 +87,23 @@ class GroupCache:
         self.slots = self.used + self.sample_of
         self.mask[self.prompt_of, self.sample_of, self.slots] = 0
         self.used += self.group
+        kv_heads, repeats = self.heads
+        mask = self.mask[:, None, :, None].expand(-1, kv_heads, -1, repeats, -1)  # (B, K, G, R, S)
+        self.bias = mask.flatten(0, 1).flatten(1, 2)  # (B * K, G * R, S)
+        # Where each live query lies in the (B, K, G, R) grid, and the reverse. A finished
+        # sample's places get query 0, and nothing reads their results.
+        places = torch.arange(mask[..., 0].numel(), device=mask.device).view(mask.shape[:-1])
+        self.place_of = places[self.prompt_of, :, self.sample_of].flatten()  # (L * K * R,)
+        self.query_at = torch.zeros_like(places).flatten()
+        self.query_at[self.place_of] = torch.arange(len(self.place_of), device=mask.device)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        keys, values = self.layers[layer]
-        prompts, kv_heads, _, size = keys.shape
+        (keys, values), size = self.layers[layer], q.size(2)
         keys[self.prompt_of, :, self.slots], values[self.prompt_of, :, self.slots] = k, v
-        live = (self.prompt_of, slice(None), self.sample_of)
-        queries = q.new_zeros(prompts, kv_heads, self.group, q.size(1) // kv_heads, size)
-        queries[live] = q.unflatten(1, (kv_heads, -1)) * size**-0.5  # (B, K, G, R, D)
-        scores = queries.flatten(2, 3) @ keys.mT  # (B, K, G * R, S)
-        scores.unflatten(2, (self.group, -1)).add_(self.mask[:, None, :, None])
-        return (scores.softmax(dim=-1) @ values).view(queries.shape)[live].flatten(1, 2)
+        queries = q.flatten(0, 1).index_select(0, self.query_at).view(len(self.bias), -1, size)
+        scores = queries.mul_(size**-0.5).bmm(keys.flatten(0, 1).mT).add_(self.bias)
+        mixed = scores.softmax(dim=-1).bmm(values.flatten(0, 1))  # (B * K, G * R, D)
+        return mixed.flatten(0, 1).index_select(0, self.place_of).view(q.shape)
 
     def keep(self, rows: Tensor) -> None:
         """Drop finished rows. Finished prompts are copied out only when they are half of all."""
@@ -117,7 +124,7 @@ def decode(
     generators = (torch.Generator().manual_seed(seed) for seed in seeds)
     uniforms = torch.cat([torch.rand(group, how.max_tokens, generator=g) for g in generators])
     uniforms = uniforms.to(device)  # (B * G, T)
-    cache = GroupCache(prefixes, group)
+    cache = GroupCache(prefixes, group, model.shape.heads)
     starts = torch.tensor([[prefix.last, len(prefix)] for prefix in prefixes], device=device)
     tokens, positions = starts.repeat_interleave(group, dim=0).T
     stop_ids = torch.tensor(list(how.stop_ids), dtype=torch.long, device=device)

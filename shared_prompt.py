@@ -14,11 +14,12 @@ from itertools import pairwise, takewhile
 import torch
 from torch import Tensor
 
-from attention import bundles, causal_attention
+from attention import ALIGN, bundles, causal_attention
 from model import KeysValues, Transformer
 
 Ids = list[int]
 LOGIT_ROWS = 128  # tokens that reach the vocabulary at a time
+SOFTMAX_ROWS = 16  # and of those, that are in fp32 at a time: few enough to stay in a CPU's cache
 
 
 @dataclass
@@ -60,10 +61,11 @@ def shared_lengths(prompts: Sequence[Ids]) -> list[int]:
     return [0] + [common_length(a[:-1], b[:-1]) for a, b in pairwise(prompts)]
 
 
-def prefill(model: Transformer, prompts: Sequence[Ids], lean: bool = False) -> list[Prefix]:
+def prefill(model: Transformer, prompts: Sequence[Ids]) -> list[Prefix]:
     """Compute prompts of two tokens or more. What one shares with the one before is not redone."""
     shared = shared_lengths(prompts)
     fresh = [prompt[count:-1] for prompt, count in zip(prompts, shared, strict=True)]
+    fresh[-1] += [0] * (-sum(map(len, fresh)) % ALIGN)  # unseen, and faster to multiply
     lengths = [len(run) for run in fresh]
 
     def whole(packed: Tensor) -> list[Tensor]:
@@ -74,12 +76,16 @@ def prefill(model: Transformer, prompts: Sequence[Ids], lean: bool = False) -> l
         return runs
 
     def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        mixed = list(map(causal_attention, q.split(lengths), whole(k), whole(v)))
+        runs = zip(q.split(lengths), whole(k), whole(v), strict=True)
+        mixed = [causal_attention(queries, [seen]) for queries, *seen in runs]
         return torch.cat(mixed) if len(mixed) > 1 else mixed[0]
 
-    _, cache = model.run(*lay_out(model, fresh, shared), attend, keys_only=True, lean=lean)
+    _, cache = model.run(*lay_out(model, fresh, shared), attend, keys_only=True)
     layers = [list(zip(whole(k), whole(v), strict=True)) for k, v in cache]
-    return [Prefix([layer[i] for layer in layers], prompt[-1]) for i, prompt in enumerate(prompts)]
+    return [
+        Prefix([(k[: len(prompt) - 1], v[: len(prompt) - 1]) for k, v in caches], prompt[-1])
+        for prompt, *caches in zip(prompts, *layers, strict=True)
+    ]
 
 
 def hidden_states(
@@ -96,11 +102,13 @@ def hidden_states(
     sizes = [sum(bundle) for _, bundle in calls]
 
     def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        mixed = []
-        for (prefix, bundle), *own in zip(calls, *(x.split(sizes) for x in (q, k, v)), strict=True):
-            keys, values = map(torch.cat, zip(prefix.cache[layer], own[1:], strict=True))
-            mixed.append(causal_attention(own[0], keys, values, bundle))
-        return torch.cat(mixed)
+        runs = zip(calls, q.split(sizes), k.split(sizes), v.split(sizes), strict=True)
+        return torch.cat(
+            [
+                causal_attention(queries, [prefix.cache[layer], own], bundle)
+                for (prefix, bundle), queries, *own in runs
+            ]
+        )
 
     return model.run(*lay_out(model, inputs, [len(prefix) for prefix, _ in pairs]), attend)[0]
 
@@ -125,17 +133,22 @@ def read_out(
     model: Transformer, states: Tensor, wanted: Tensor, temperature: float
 ) -> tuple[Tensor, Tensor]:
     """From states (N, C), the log-probabilities of the wanted tokens and the entropies, (N,)."""
-    with torch.no_grad():
-        everything = model.lm_head(states).float().div_(temperature).log_softmax(dim=-1)  # (N, V)
-        chosen = everything.gather(1, wanted[:, None])[:, 0]
-        probabilities = everything.exp()
-        entropies = -everything.mul_(probabilities).sum(dim=-1)
+    logits = model.lm_head(states.detach())  # (N, V)
+    chosen, entropies = [], []
+    for rows, ids in zip(logits.split(SOFTMAX_ROWS), wanted.split(SOFTMAX_ROWS), strict=True):
+        scaled = rows.float().div_(temperature)
+        everything, probabilities = scaled.log_softmax(dim=-1), scaled.softmax(dim=-1)
+        chosen.append(everything.gather(1, ids[:, None])[:, 0])
+        entropies.append(-everything.mul_(probabilities).sum(dim=-1))
+        if states.requires_grad:  # overwrite each logit with minus d logprob / d logit
+            probabilities[torch.arange(len(ids)), ids] -= 1  # before bf16 rounds 0.999 to 1
+            rows.copy_(probabilities)
+    logprobs = torch.cat(chosen)
     if states.requires_grad:
         # The head is frozen, so d logprob / d state is known now and the logits can go.
-        probabilities[torch.arange(len(wanted)), wanted] -= 1  # before bf16 rounds 0.999 to 1
-        slope = probabilities.to(states.dtype) @ model.lm_head.weight / -temperature
-        chosen = chosen + ((states - states.detach()) * slope).sum(dim=-1)
-    return chosen, entropies
+        slope = logits @ model.lm_head.weight / -temperature
+        logprobs = logprobs + ((states - states.detach()) * slope).sum(dim=-1)
+    return logprobs, torch.cat(entropies)
 
 
 def pack_prompts(prompts: Sequence[Ids], budget: int, extra: Sequence[int] = ()) -> Iterator[slice]:

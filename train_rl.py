@@ -49,15 +49,15 @@ def grpo_step(
     cfg: Config,
 ) -> Row:
     reference = lora.without(policy)  # without its RL adapter, it is the SFT policy
-    policy = cpu.speed_up(policy)  # the same function of the same parameters
+    policy, reference = cpu.speed_up(policy), cpu.with_fast_norms(reference)  # only for speed
 
     # The update goes through the prompts in parts that fit in memory. It needs the same pass over
     # them as sampling does, so for the first few parts we make that pass now and keep its graph.
     room = [how.group * how.max_tokens] * len(prompts)
     parts = list(pack_prompts(prompts, cfg.batch_tokens, room))
-    lean = sum(map(len, prompts)) > cfg.kept_tokens  # slower, but twice the tokens then fit
+    policy.lean = sum(map(len, prompts)) > cfg.kept_tokens > 0  # slower, but twice as many fit
     early = [part for part in parts if sum(map(len, prompts[: part.stop])) <= 2 * cfg.kept_tokens]
-    kept = [prefill(policy, prompts[part], lean) for part in early]
+    kept = [prefill(policy, prompts[part]) for part in early]
 
     # 1. Sample a group of completions for each prompt.
     groups = sample(policy, prompts, seeds, how, cfg.batch_tokens, cfg.cache_tokens, chain(*kept))

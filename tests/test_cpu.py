@@ -9,6 +9,7 @@ from naive import naive_logprobs, random_ids, with_adapter
 from tiny import write_checkpoint
 
 import cpu
+import cpu_layers
 import lora
 from model import load_model, native_dtype
 from shared_prompt import prefill, score
@@ -34,9 +35,9 @@ def through(model):
     return lambda prompt, ids: score(model, prefill(model, [prompt]), [[ids]]).logprobs
 
 
-@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("saving", [None, "lean", "recompute"])
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])
-def test_the_twin_has_the_textbook_values_and_gradient(tmp_path, kind, recompute):
+def test_the_twin_has_the_textbook_values_and_gradient(tmp_path, kind, saving):
     model = with_adapter(write_checkpoint(tmp_path, kind))
     for name, weight in model.named_parameters():
         if name.endswith(("norm.weight", "bias")):
@@ -44,7 +45,7 @@ def test_the_twin_has_the_textbook_values_and_gradient(tmp_path, kind, recompute
     model.layers[1].input_layernorm.weight.data[3] = 0
     cases = [(random_ids(140), random_ids(9)), (random_ids(5), random_ids(20))]
     expected = logprobs_and_gradient(model, lambda p, c: naive_logprobs(model, p, c, 1), cases)
-    model.recompute = recompute
+    model.lean, model.recompute = saving == "lean", saving == "recompute"
     twin = cpu.speed_up(model)
     assert twin is not model and cpu.speed_up(twin) is twin
     found = logprobs_and_gradient(model, through(twin), cases)
@@ -69,14 +70,14 @@ def test_a_small_update_survives_being_merged_into_bf16():
     adapter.B.data.normal_(std=0.01)
     update = adapter.merged_weight() - base.weight
     assert adapter.merged_weight().bfloat16().equal(base.weight)  # all lost, rounded to nearest
-    kept = cpu.merged_weight(adapter).float() - base.weight
+    kept = cpu_layers.merged_weight(adapter).float() - base.weight
     assert (kept * update).sum() / update.square().sum() == pytest.approx(1, abs=0.03)
     assert kept.abs().max() <= 2**-7  # one bf16 step
 
 
 def test_the_backward_pass_redoes_no_product(tiny, monkeypatch):
-    calls, forward = [], cpu.Product.forward
-    monkeypatch.setattr(cpu.Product, "forward", lambda *args: calls.append(1) or forward(*args))
+    calls, value = [], cpu_layers.Fused.value
+    monkeypatch.setattr(cpu_layers.Fused, "value", lambda *args: calls.append(1) or value(*args))
     loss = through(cpu.speed_up(with_adapter(tiny)))(random_ids(9), random_ids(4)).sum()
     before = len(calls)
     loss.backward()
@@ -84,15 +85,15 @@ def test_the_backward_pass_redoes_no_product(tiny, monkeypatch):
 
 
 def test_a_lean_graph_stores_nothing_as_wide_as_the_mlp(tiny):
-    twin, prompt = cpu.speed_up(with_adapter(tiny)), random_ids(51)
+    twin, prompt = cpu.speed_up(with_adapter(tiny)), random_ids(33)
 
     def stored_shapes(lean):
-        shapes = set()
+        shapes, twin.lean = set(), lean
         with torch.autograd.graph.saved_tensors_hooks(lambda x: shapes.add(x.shape) or x, id):
-            prefill(twin, [prompt], lean)
+            prefill(twin, [prompt])
         return shapes
 
-    assert stored_shapes(False) - stored_shapes(True) == {(50, twin.shape.mlp_channels)}
+    assert stored_shapes(False) - stored_shapes(True) == {(32, 2 * twin.shape.mlp_channels)}
 
 
 def test_a_twin_leaves_its_model_alone_and_is_freed_at_once(tiny):
@@ -102,7 +103,7 @@ def test_a_twin_leaves_its_model_alone_and_is_freed_at_once(tiny):
     try:
         twin = cpu.speed_up(model)
         through(twin)(random_ids(9), random_ids(4)).sum().backward()
-        copy = weakref.ref(twin.layers[0].mlp.down_proj)
+        copy = weakref.ref(twin.layers[0].mlp.down)
         del twin
         assert copy() is None
     finally:

@@ -10,7 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from naive import naive_grpo_loss, random_ids, with_adapter
-from tiny import ROOT, VOCAB
+from tiny import ROOT, VOCAB, write_checkpoint
 
 import lora
 import train_rl
@@ -113,15 +113,27 @@ def test_the_step_has_the_naive_loss_and_gradient_however_it_is_batched(tiny, bu
 def test_the_graphs_kept_for_the_update_fit_their_budget(tiny, monkeypatch, kept_tokens, expected):
     kept, prefill = [], train_rl.prefill
 
-    def spy(model, prompts, *lean):
-        kept.extend(lean)  # only the early passes say
-        return prefill(model, prompts, *lean)
+    def spy(model, prompts):
+        kept.append(model.lean)
+        return prefill(model, prompts)
+
+    def reward(groups):
+        assert kept == expected  # the passes made before sampling
+        return torch.rand(3, 4)
 
     monkeypatch.setattr(train_rl, "prefill", spy)
     policy, prompts = with_adapter(tiny), [random_ids(30) for _ in range(3)]
     cfg = replace(CFG, batch_tokens=1, kept_tokens=kept_tokens)
-    grpo_step(policy, Recorder(policy), prompts, [1, 2, 3], lambda _: torch.rand(3, 4), HOW, cfg)
-    assert kept == expected
+    grpo_step(policy, Recorder(policy), prompts, [1, 2, 3], reward, HOW, cfg)
+    assert len(kept) == 6  # three for the reference: no kept pass was made again
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])
+def test_the_first_kl_is_zero_in_bf16_too(tmp_path, kind):
+    policy = with_adapter(write_checkpoint(tmp_path, kind), torch.bfloat16, size=0)
+    prompts, rewards = [random_ids(150), random_ids(40)], torch.rand(2, 4)
+    metrics = grpo_step(policy, Recorder(policy), prompts, [1, 2], lambda _: rewards, HOW, CFG)
+    assert metrics["kl"] < 1e-7 < metrics["grad_norm"]
 
 
 def test_a_batch_with_nothing_scored_changes_nothing(tiny):

@@ -58,7 +58,11 @@ def test_a_row_scores_the_same_alone_and_in_a_ragged_batch(tiny, device, dtype, 
     assert all(p.grad.isfinite().all() and p.grad.any() for p in lora.parameters(model).values())
 
 
-@pytest.mark.parametrize("attend", [causal_attention, fused])
+def in_pieces(q, k, v):
+    return causal_attention(q, list(zip(k.split(170), v.split(170), strict=True)))
+
+
+@pytest.mark.parametrize("attend", [in_pieces, fused])
 @pytest.mark.parametrize(("new", "keys"), [(1, 1), (300, 300), (130, 1100)])
 def test_each_attention_path_equals_a_dense_mask(attend, new, keys):
     q, k, v = (
@@ -76,16 +80,30 @@ def test_each_attention_path_equals_a_dense_mask(attend, new, keys):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_new_adapter_scores_as_its_reference_does(tiny, dtype):
     model, (prompts, groups) = with_adapter(tiny, dtype, size=0), ragged()
-    with torch.no_grad():
-        base = lora.without(model)
-        reference = score(base, prefill(base, prompts), groups).logprobs
-    for policy in (model, cpu.speed_up(model)):
+    fast = cpu.speed_up(model), cpu.with_fast_norms(lora.without(model))
+    for policy, base in ((model, lora.without(model)), fast):
+        with torch.no_grad():
+            reference = score(base, prefill(base, prompts), groups).logprobs
         found = score(policy, prefill(policy, prompts), groups).logprobs
         torch.testing.assert_close(found, reference, atol=1e-4, rtol=0)
 
 
+def test_a_larger_group_stores_no_more_copies_of_its_prompts_keys(tiny):
+    model, stored = with_adapter(tiny), set()
+    prefixes = prefill(model, [random_ids(500)])
+
+    def keep(x):
+        if x.dim() == 3 and len(x) >= 499:
+            stored.add(x.untyped_storage().data_ptr())
+        return x
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
+        score(model, prefixes, [[random_ids(100) for _ in range(4)]])
+    assert stored == {x.untyped_storage().data_ptr() for pair in prefixes[0].cache for x in pair}
+
+
 def test_only_continuation_tokens_reach_the_vocabulary(tiny):
-    model, rows = with_adapter(tiny), []
+    model, rows = cpu.speed_up(with_adapter(tiny)), []
     model.lm_head.register_forward_hook(lambda _, inputs, out: rows.append(len(out)))
     for length in (5, 500):
         score(model, prefill(model, [random_ids(length)]), [[[1, 2, 3], [4]]])
