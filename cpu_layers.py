@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from lora import LoRA
 from model import MLP, Attention
 
+ROWS = 1536  # in the MLP at a time: an allocator maps each very large tensor afresh, which is slow
+
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """F.linear by oneDNN, which also takes a weight that is already packed. No gradient."""
@@ -116,6 +118,8 @@ class FastMLP(nn.Module):
         return self.down.value(F.silu(gate).mul_(up))
 
     def forward(self, x: Tensor, lean: bool) -> Tensor:
+        if len(x) > ROWS:
+            return torch.cat([self(rows, lean) for rows in x.split(ROWS)])
         if self.down.factors and torch.is_grad_enabled():
             return MLPFunction.apply(self, lean, x, *self.gate_up.factors, *self.down.factors)
         return self.narrow(self.gate_up.value(x))
