@@ -58,14 +58,13 @@ def time_sampling(prompts: list[Ids], group: int, tokens: int) -> dict[str, floa
     inputs = padder.pad({"input_ids": prompts}, return_tensors="pt").to(DEVICE)
     how, seeds = Sampling(tokens, group=group), range(len(prompts))
     options = dict(do_sample=True, top_k=0, min_new_tokens=tokens, max_new_tokens=tokens)
-    return {
-        "ours": seconds(
-            lambda: sample(ours, prompts, seeds, how, CFG.batch_tokens, CFG.cache_tokens)
-        ),
-        "generate": seconds(
-            lambda: theirs.generate(**inputs, **options, num_return_sequences=group)
-        ),
+    contenders = {
+        "ours": lambda: sample(ours, prompts, seeds, how, CFG.batch_tokens, CFG.cache_tokens),
+        "generate": lambda: theirs.generate(**inputs, **options, num_return_sequences=group),
     }
+    # They take turns, so that both meet the same load. The first turn warms up.
+    turns = [{name: seconds(work) for name, work in contenders.items()} for _ in range(4)]
+    return {name: statistics.median(turn[name] for turn in turns[1:]) for name in contenders}
 
 
 def time_our_sft(examples: list[tuple[Ids, Ids]]) -> float:
