@@ -75,7 +75,7 @@ def heads_first(pieces: Sequence[Tensor]) -> Tensor:
 
 def block_weights(bundle: Lengths, q: Tensor, *pieces: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """Each block's scaled queries, the keys and values that it can see, and its weights on them."""
-    half = len(pieces) // 2
+    half = len(pieces) // 2  # the keys' pieces, then the values'
     k, v = heads_first(pieces[:half]), heads_first(pieces[half:])
     end, repeats = sum(map(len, pieces[:half])) - len(q), q.size(1) // len(k)
     for rows in blocks(q * q.size(2) ** -0.5, len(k)):

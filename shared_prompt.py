@@ -141,7 +141,8 @@ def read_out(
         chosen.append(everything.gather(1, ids[:, None])[:, 0])
         entropies.append(-everything.mul_(probabilities).sum(dim=-1))
         if states.requires_grad:  # overwrite each logit with minus d logprob / d logit
-            probabilities[torch.arange(len(ids)), ids] -= 1  # before bf16 rounds 0.999 to 1
+            places = torch.arange(len(ids), device=ids.device), ids
+            probabilities[places] -= 1  # before bf16 rounds 0.999 to 1
             rows.copy_(probabilities)
     logprobs = torch.cat(chosen)
     if states.requires_grad:
