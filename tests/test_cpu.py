@@ -37,7 +37,8 @@ def through(model):
 
 @pytest.mark.parametrize("saving", [None, "lean", "recompute"])
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])
-def test_the_twin_has_the_textbook_values_and_gradient(tmp_path, kind, saving):
+def test_the_twin_has_the_textbook_values_and_gradient(tmp_path, monkeypatch, kind, saving):
+    monkeypatch.setattr(cpu_layers, "ROWS", 100)  # so that the longer prompt goes in pieces
     model = with_adapter(write_checkpoint(tmp_path, kind))
     for name, weight in model.named_parameters():
         if name.endswith(("norm.weight", "bias")):
