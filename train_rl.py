@@ -53,9 +53,10 @@ def grpo_step(
 
     # The update goes through the prompts in parts that fit in memory. It needs the same pass over
     # them as sampling does, so for the first few parts we make that pass now and keep its graph.
+    # A lean graph is slower and half the size. `kept_tokens` of 0 keeps none, so needs no lean one.
     room = [how.group * how.max_tokens] * len(prompts)
     parts = list(pack_prompts(prompts, cfg.batch_tokens, room))
-    policy.lean = sum(map(len, prompts)) > cfg.kept_tokens > 0  # slower, but twice as many fit
+    policy.lean = 0 < cfg.kept_tokens < sum(map(len, prompts))
     early = [part for part in parts if sum(map(len, prompts[: part.stop])) <= 2 * cfg.kept_tokens]
     kept = [prefill(policy, prompts[part]) for part in early]
 

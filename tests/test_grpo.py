@@ -91,7 +91,12 @@ def test_huge_log_ratios_leave_loss_and_gradient_finite():
         {"kept_tokens": 90},
     ],
 )
-def test_the_step_has_the_naive_loss_and_gradient_however_it_is_batched(tiny, budgets):
+@pytest.mark.parametrize("twin", [True, False])
+def test_the_step_has_the_naive_loss_and_gradient_however_it_is_batched(
+    tiny, monkeypatch, budgets, twin
+):
+    if not twin:  # as on a GPU, or with a large model
+        monkeypatch.setattr(train_rl.cpu, "MOST_BYTES", 0)
     policy, prompts, seen = with_adapter(tiny), [random_ids(n) for n in (30, 5, 60)], []
     rewards = torch.tensor([[0.1, 0.9, NAN, 0.3], [NAN] * 4, [0.0, 0.5, 0.2, 0.2]])
     recorder, cfg = Recorder(policy), replace(CFG, **budgets)
@@ -99,6 +104,7 @@ def test_the_step_has_the_naive_loss_and_gradient_however_it_is_batched(tiny, bu
         policy, recorder, prompts, [1, 2, 3], lambda g: seen.extend(g) or rewards, HOW, cfg
     )
     assert len({len(c.ids) for group in seen for c in group}) > 2
+    policy.lean = False  # or the naive loss would share the step's shortcut
     loss = naive_grpo_loss(
         policy, load_model(tiny, "float32", "cpu"), prompts, seen, rewards, 0.3, 0.6
     )
