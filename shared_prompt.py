@@ -20,6 +20,7 @@ from model import KeysValues, Transformer
 Ids = list[int]
 LOGIT_ROWS = 128  # tokens that reach the vocabulary at a time
 SOFTMAX_ROWS = 16  # and of those, that are in fp32 at a time: few enough to stay in a CPU's cache
+GPU_ROWS = 512  # for both, on a GPU, which fewer would leave idle
 
 
 @dataclass
@@ -76,9 +77,8 @@ def prefill(model: Transformer, prompts: Sequence[Ids]) -> list[Prefix]:
         return runs
 
     def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        runs = zip(q.split(lengths), whole(k), whole(v), strict=True)
-        mixed = [causal_attention(queries, [seen]) for queries, *seen in runs]
-        return torch.cat(mixed) if len(mixed) > 1 else mixed[0]
+        runs = zip(lengths, whole(k), whole(v), strict=True)
+        return causal_attention(q, [((length,), [seen]) for length, *seen in runs])
 
     _, cache = model.run(*lay_out(model, fresh, shared), attend, keys_only=True)
     layers = [list(zip(whole(k), whole(v), strict=True)) for k, v in cache]
@@ -97,18 +97,14 @@ def hidden_states(
     calls = [
         (prefix, bundle)
         for prefix, group in zip(prefixes, groups, strict=True)
-        for bundle in bundles([len(ids) for ids in group], model.device)
+        for bundle in bundles([len(ids) for ids in group], model.lm_head.weight)
     ]
     sizes = [sum(bundle) for _, bundle in calls]
 
     def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        runs = zip(calls, q.split(sizes), k.split(sizes), v.split(sizes), strict=True)
-        return torch.cat(
-            [
-                causal_attention(queries, [prefix.cache[layer], own], bundle)
-                for (prefix, bundle), queries, *own in runs
-            ]
-        )
+        runs = zip(calls, k.split(sizes), v.split(sizes), strict=True)
+        seen = [(bundle, [prefix.cache[layer], own]) for (prefix, bundle), *own in runs]
+        return causal_attention(q, seen)
 
     return model.run(*lay_out(model, inputs, [len(prefix) for prefix, _ in pairs]), attend)[0]
 
@@ -123,7 +119,8 @@ def score(
     hidden = hidden_states(model, prefixes, groups)
     continuations = [ids for group in groups for ids in group]
     targets = torch.tensor([token for ids in continuations for token in ids], device=model.device)
-    pieces = zip(hidden.split(LOGIT_ROWS), targets.split(LOGIT_ROWS), strict=True)
+    size = GPU_ROWS if hidden.is_cuda else LOGIT_ROWS
+    pieces = zip(hidden.split(size), targets.split(size), strict=True)
     results = [read_out(model, states, wanted, temperature) for states, wanted in pieces]
     logprobs, entropies = map(torch.cat, zip(*results, strict=True))
     return Scores(logprobs, entropies, hidden, [len(ids) for ids in continuations])
@@ -135,7 +132,8 @@ def read_out(
     """From states (N, C), the log-probabilities of the wanted tokens and the entropies, (N,)."""
     logits = model.lm_head(states.detach())  # (N, V)
     chosen, entropies = [], []
-    for rows, ids in zip(logits.split(SOFTMAX_ROWS), wanted.split(SOFTMAX_ROWS), strict=True):
+    size = GPU_ROWS if logits.is_cuda else SOFTMAX_ROWS
+    for rows, ids in zip(logits.split(size), wanted.split(size), strict=True):
         scaled = rows.float().div_(temperature)
         everything, probabilities = scaled.log_softmax(dim=-1), scaled.softmax(dim=-1)
         chosen.append(everything.gather(1, ids[:, None])[:, 0])

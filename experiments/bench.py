@@ -2,8 +2,8 @@
 
     python experiments/bench.py --prompts 4 --group 4 --prompt-tokens 768 --new-tokens 64
 
-Each contender runs in a process of its own, one after another, so that its peak memory is its
-own. The first step warms up and is not counted. The last line printed is JSON.
+Each contender runs in a process of its own, so that its peak memory is its own, and only one runs
+at a time. The first step warms up and is not counted. The last line printed is JSON.
 """
 
 import argparse
@@ -11,25 +11,30 @@ import json
 import random
 import resource
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
-from itertools import pairwise
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain, pairwise, zip_longest
 from pathlib import Path
+from subprocess import PIPE, STDOUT, Popen
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from chat import Chat
-from model import checkpoint_folder, native_dtype, read_shape
+from config import Config, make_config
+from model import Shape, Transformer, checkpoint_folder, load_model, native_dtype, read_shape
 from run import keep_freed_memory
 
-RANK, ALPHA, KL, LR = 16, 32, 0.1, 1e-5
+KL, LR = 0.1, 1e-5
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 CONTENDERS = ("ours", "trl-stock", "trl-micro1", "trl-micro4")
+PAUSED = "-- waiting for my turn --\n"
 
 
 def free_reward(ids: list[int]) -> float:
@@ -42,11 +47,41 @@ def clock() -> float:
     return time.perf_counter()
 
 
+class Laps:
+    """A worker's stopwatch. After each step it waits, unclocked, until it is told to go on."""
+
+    def __init__(self) -> None:
+        self.seconds: list[float] = []
+        self.start = clock()
+
+    def mark(self) -> None:
+        self.seconds.append(clock() - self.start)
+        print(PAUSED, end="", flush=True)
+        sys.stdin.readline()
+        self.start = clock()
+
+
+def shape_of(args: argparse.Namespace) -> Shape:
+    if args.random:
+        return Shape.from_config(json.loads(args.random.read_bytes()))
+    return read_shape(checkpoint_folder(args.model))
+
+
+def random_model(args: argparse.Namespace) -> Transformer:
+    with torch.device("meta"):
+        model = Transformer(shape_of(args)).to(getattr(torch, args.dtype))
+    model.to_empty(device=DEVICE).requires_grad_(False).eval()
+    for weight in model.parameters():
+        weight.normal_(mean=float(weight.dim() == 1), std=0.02)  # norms lie around 1
+    if model.shape.tied:
+        model.lm_head.weight = model.embed_tokens.weight
+    return model
+
+
 def make_prompts(args: argparse.Namespace, chat: Chat) -> list[str]:
     """Fresh prompts for every step: real rows, or random words that are one token each."""
     count, rng = args.prompts * (args.steps + 1), random.Random(0)
     if args.rows:
-        from config import Config
         from files import read_rows
         from prompt import policy_messages
 
@@ -58,33 +93,28 @@ def make_prompts(args: argparse.Namespace, chat: Chat) -> list[str]:
     return ["".join(rng.choices(words, k=args.prompt_tokens)) for _ in range(count)]
 
 
-def time_ours(args: argparse.Namespace, prompts: list[list[int]]) -> list[float]:
+def time_ours(args: argparse.Namespace, cfg: Config, prompts: list[list[int]], laps: Laps) -> None:
     import lora
-    from config import Config
-    from model import load_model
     from sample import Sampling
     from train_rl import grpo_step
     from training import make_optimizer
 
-    cfg = Config(kl=KL, recompute=args.recompute)
-    policy = load_model(args.model, args.dtype, DEVICE)
+    policy = random_model(args) if args.random else load_model(args.model, args.dtype, DEVICE)
     policy.recompute = cfg.recompute
-    lora.add(policy, RANK, ALPHA)
+    lora.add(policy, cfg.rank, cfg.alpha)
     optimizer = make_optimizer(policy, LR, cfg)
     how = Sampling(args.new_tokens, group=args.group)
 
     def reward(groups: Any) -> torch.Tensor:
         return torch.tensor([[free_reward(c.ids) for c in group] for group in groups])
 
-    ticks = [clock()]
     for start in range(0, len(prompts), args.prompts):
         batch = range(start, start + args.prompts)
         grpo_step(policy, optimizer, [prompts[i] for i in batch], list(batch), reward, how, cfg)
-        ticks.append(clock())
-    return ticks
+        laps.mark()
 
 
-def time_trl(args: argparse.Namespace, prompts: list[str]) -> list[float]:
+def time_trl(args: argparse.Namespace, cfg: Config, prompts: list[str], laps: Laps) -> None:
     import datasets
     import peft
     import transformers
@@ -95,14 +125,18 @@ def time_trl(args: argparse.Namespace, prompts: list[str]) -> list[float]:
     micro_batch = min(8, rollouts)  # TRL's default
     if args.worker != "trl-stock":
         micro_batch = int(args.worker.removeprefix("trl-micro"))
-        tuning = {"activation_checkpointing": args.recompute}
+        tuning = {"activation_checkpointing": cfg.recompute, "pad_to_multiple_of": None} | args.trl
         # Otherwise, on a CPU, TRL projects every prompt position onto the vocabulary.
         vars(trl.trainer.utils)["_use_triton"] = lambda device: True
-    ticks = []
+    model, tokenizer = args.model, transformers.AutoTokenizer.from_pretrained(args.model)
+    if args.random:
+        config = transformers.AutoConfig.from_pretrained(args.random)
+        with DEVICE:
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=args.dtype)
 
     class Timer(transformers.TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
-            ticks.append(clock())
+            laps.mark()
 
     with tempfile.TemporaryDirectory() as folder:
         settings = trl.GRPOConfig(
@@ -116,7 +150,7 @@ def time_trl(args: argparse.Namespace, prompts: list[str]) -> list[float]:
             beta=KL,
             learning_rate=LR,
             shuffle_dataset=False,
-            model_init_kwargs={"dtype": args.dtype},
+            model_init_kwargs=None if args.random else {"dtype": args.dtype},
             bf16=args.dtype == "bfloat16",
             use_cpu=DEVICE.type == "cpu",
             save_strategy="no",
@@ -124,16 +158,21 @@ def time_trl(args: argparse.Namespace, prompts: list[str]) -> list[float]:
             **tuning,
         )
         trainer = trl.GRPOTrainer(
-            args.model,
+            model,
+            processing_class=tokenizer,
             reward_funcs=lambda completion_ids, **_: list(map(free_reward, completion_ids)),
             args=settings,
             train_dataset=datasets.Dataset.from_dict({"prompt": prompts}),
-            peft_config=peft.LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear"),
+            peft_config=peft.LoraConfig(
+                r=cfg.rank, lora_alpha=cfg.alpha, target_modules="all-linear"
+            ),
             callbacks=[Timer()],
         )
-        ticks.append(clock())
+        if args.worker != "trl-stock" and DEVICE.type == "cuda":
+            # cuDNN's attention makes a plan for each length, so for each token that is decoded.
+            others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+            trainer.model.generate = sdpa_kernel(others)(trainer.model.generate)
         trainer.train()
-    return ticks
 
 
 def work(args: argparse.Namespace) -> dict[str, Any]:
@@ -142,14 +181,19 @@ def work(args: argparse.Namespace) -> dict[str, Any]:
     chat = Chat(checkpoint_folder(args.model))
     texts = make_prompts(args, chat)
     ids = [chat.encode_rendered(text) for text in texts]
-    ticks = time_ours(args, ids) if args.worker == "ours" else time_trl(args, texts)
-    steps = [round(end - start, 2) for start, end in pairwise(ticks[1:])]
+    cfg, laps = make_config(preset=args.preset, kl=KL), Laps()
+    cfg = replace(cfg, recompute=cfg.recompute or args.recompute)
+    if args.worker == "ours":
+        time_ours(args, cfg, ids, laps)
+    else:
+        time_trl(args, cfg, texts, laps)
+    steps = [round(seconds, 3) for seconds in laps.seconds[1:]]
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     peak *= 1 if sys.platform == "darwin" else 1024
     if DEVICE.type == "cuda":
         peak = torch.cuda.max_memory_allocated()
     return {
-        "seconds": round(statistics.median(steps), 2),
+        "seconds": round(statistics.median(steps), 3),
         "steps": steps,
         "peak_gb": round(peak / 1e9, 2),
         "prompt_tokens": round(statistics.mean(map(len, ids[args.prompts :]))),
@@ -170,11 +214,30 @@ def product_rate(dtype: str) -> float:
 def needed_operations(args: argparse.Namespace, prompt_tokens: int) -> float:
     """Weight products only. A prompt needs three passes (policy, reference, backward), and a new
     token four (those and sampling). Attention and the adapters are not counted."""
-    shape = read_shape(checkpoint_folder(args.model))
+    shape = shape_of(args)
     widths = 2 * (shape.heads + shape.kv_heads) * shape.head_size + 3 * shape.mlp_channels
     body, head = 2 * shape.layers * shape.channels * widths, 2 * shape.channels * shape.vocab
     new_tokens = args.group * args.new_tokens
     return args.prompts * (3 * prompt_tokens * body + 4 * new_tokens * (body + head))
+
+
+def take_steps(name: str, results: dict[str, Any]) -> Iterator[None]:
+    """Run a contender, one step for each item that is asked for. At its end, add its result."""
+    command, said = [sys.executable, __file__, *sys.argv[1:], "--worker", name], ""
+    with Popen(command, stdin=PIPE, stdout=PIPE, stderr=STDOUT, text=True) as worker:
+        assert worker.stdin and worker.stdout
+        for line in worker.stdout:
+            if line.endswith(PAUSED):
+                yield
+                print(file=worker.stdin, flush=True)
+            elif line.startswith('{"seconds"'):
+                results[name] = json.loads(line)
+            else:
+                said += line
+    if result := results.get(name):
+        print(f"{name:<12}{result['seconds']:8.2f} s a step {result['peak_gb']:6.2f} GB")
+    else:  # most often out of memory, which is a result too
+        print(f"{name:<12} failed with status {worker.returncode}: {said[-1000:]}")
 
 
 def main() -> None:
@@ -188,22 +251,20 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after the warm-up")
     parser.add_argument("--rows", type=Path, help="take prompts from a run's data/rl.jsonl")
     parser.add_argument("--recompute", action="store_true", help="activation checkpointing")
-    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=CONTENDERS)
+    parser.add_argument("--preset", default="quick", help="take its LoRA and memory settings")
+    parser.add_argument("--random", type=Path, help="a config.json to fill with random weights")
+    parser.add_argument("--only", nargs="+", default=CONTENDERS, help="ours, trl-stock, trl-microN")
+    parser.add_argument("--trl", type=json.loads, default={}, help="more GRPOConfig, as JSON")
+    parser.add_argument("--in-turns", action="store_true", help="alternate steps, against drift")
     parser.add_argument("--worker", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.worker:
         print("\n" + json.dumps(work(args)))
         return
 
-    results = {}
-    for name in args.only:
-        command = [sys.executable, __file__, *sys.argv[1:], "--worker", name]
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
-        if done.returncode:  # most often out of memory, which is a result too
-            print(f"{name:<11} failed with status {done.returncode}: {done.stderr[-300:]}")
-            continue
-        results[name] = result = json.loads(done.stdout.splitlines()[-1])
-        print(f"{name:<11}{result['seconds']:8.2f} s a step {result['peak_gb']:6.2f} GB")
+    results: dict[str, Any] = {}
+    contenders = [take_steps(name, results) for name in args.only]
+    list(zip_longest(*contenders) if args.in_turns else chain(*contenders))
     summary: dict[str, Any] = {"dtype": args.dtype, "device": DEVICE.type, "results": results}
     if ours := results.get("ours"):
         rate = product_rate(args.dtype)

@@ -23,7 +23,7 @@ import trl
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from bench import ALPHA, DEVICE, RANK, clock
+from bench import DEVICE, clock
 
 import lora
 from chat import Chat
@@ -69,7 +69,7 @@ def time_sampling(prompts: list[Ids], group: int, tokens: int) -> dict[str, floa
 
 def time_our_sft(examples: list[tuple[Ids, Ids]]) -> float:
     model = load_model(CFG.model, DTYPE, DEVICE).train()
-    lora.add(model, RANK, ALPHA)
+    lora.add(model, CFG.rank, CFG.alpha)
     optimizer, ticks = make_optimizer(model, 1e-4, CFG), []
     for start in range(0, len(examples), SFT_BATCH):
         sft_step(model, optimizer, examples[start : start + SFT_BATCH], CFG)
@@ -106,7 +106,9 @@ def time_trl_sft(examples: list[tuple[Ids, Ids]], micro_batch: int) -> float:
             CFG.model,
             args=settings,
             train_dataset=datasets.Dataset.from_list(rows),
-            peft_config=peft.LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear"),
+            peft_config=peft.LoraConfig(
+                r=CFG.rank, lora_alpha=CFG.alpha, target_modules="all-linear"
+            ),
             callbacks=[Timer()],
         ).train()
     return median_step(ticks)

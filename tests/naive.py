@@ -1,10 +1,14 @@
 """The obvious, slow way: one full row for each sample."""
 
+import pytest
 import torch
 from tiny import VOCAB
 
 import lora
 from model import load_model
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_cuda)]
 
 
 def random_ids(count):

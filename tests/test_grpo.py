@@ -9,7 +9,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from naive import naive_grpo_loss, random_ids, with_adapter
+from naive import DEVICES, naive_grpo_loss, random_ids, with_adapter
 from tiny import ROOT, VOCAB, write_checkpoint
 
 import lora
@@ -92,12 +92,14 @@ def test_huge_log_ratios_leave_loss_and_gradient_finite():
     ],
 )
 @pytest.mark.parametrize("twin", [True, False])
+@pytest.mark.parametrize("device", DEVICES)
 def test_the_step_has_the_naive_loss_and_gradient_however_it_is_batched(
-    tiny, monkeypatch, budgets, twin
+    tiny, monkeypatch, budgets, twin, device
 ):
-    if not twin:  # as on a GPU, or with a large model
-        monkeypatch.setattr(train_rl.cpu, "MOST_BYTES", 0)
-    policy, prompts, seen = with_adapter(tiny), [random_ids(n) for n in (30, 5, 60)], []
+    if not twin:  # as with a large model
+        monkeypatch.setattr(train_rl.cpu, "has_twin", lambda _: False)
+    policy, seen = with_adapter(tiny, device=device), []
+    prompts = [random_ids(n) for n in (30, 5, 60)]
     rewards = torch.tensor([[0.1, 0.9, NAN, 0.3], [NAN] * 4, [0.0, 0.5, 0.2, 0.2]])
     recorder, cfg = Recorder(policy), replace(CFG, **budgets)
     metrics = grpo_step(
@@ -106,7 +108,7 @@ def test_the_step_has_the_naive_loss_and_gradient_however_it_is_batched(
     assert len({len(c.ids) for group in seen for c in group}) > 2
     policy.lean = False  # or the naive loss would share the step's shortcut
     loss = naive_grpo_loss(
-        policy, load_model(tiny, "float32", "cpu"), prompts, seen, rewards, 0.3, 0.6
+        policy, load_model(tiny, "float32", device), prompts, seen, rewards, 0.3, 0.6
     )
     assert metrics["loss"] == pytest.approx(loss.item(), abs=1e-5)
     expected = torch.autograd.grad(loss, list(lora.parameters(policy).values()))
@@ -135,8 +137,9 @@ def test_the_graphs_kept_for_the_update_fit_their_budget(tiny, monkeypatch, kept
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])
-def test_the_first_kl_is_zero_in_bf16_too(tmp_path, kind):
-    policy = with_adapter(write_checkpoint(tmp_path, kind), torch.bfloat16, size=0)
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_first_kl_is_zero_in_bf16_too(tmp_path, kind, device):
+    policy = with_adapter(write_checkpoint(tmp_path, kind), torch.bfloat16, device, size=0)
     prompts, rewards = [random_ids(150), random_ids(40)], torch.rand(2, 4)
     metrics = grpo_step(policy, Recorder(policy), prompts, [1, 2], lambda _: rewards, HOW, CFG)
     assert metrics["kl"] < 1e-7 < metrics["grad_norm"]
@@ -153,8 +156,10 @@ def test_a_batch_with_nothing_scored_changes_nothing(tiny):
     assert all(map(torch.equal, before, policy.parameters()))
 
 
-def test_a_tiny_model_learns_a_toy_reward_and_its_reference_stays_put(tiny):
-    policy, ids = with_adapter(tiny, size=0.1), torch.tensor([random_ids(9)])
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_tiny_model_learns_a_toy_reward_and_its_reference_stays_put(tiny, device):
+    policy = with_adapter(tiny, device=device, size=0.1)
+    ids = torch.tensor([random_ids(9)], device=device)
     sft = policy(ids).detach()
     lora.merge(policy)
     lora.add(policy, 8, 16, dropout=0.5)  # which must not act in RL

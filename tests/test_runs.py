@@ -8,6 +8,7 @@ import sys
 
 import pytest
 import torch
+from naive import needs_cuda
 from tiny import ROOT, run_script, script
 
 import train_rl
@@ -97,6 +98,22 @@ def test_the_three_rewards_share_one_sft_start_and_one_table(copy):
         "logprob",
     }
     assert (copy / "sft/checkpoint.safetensors").stat().st_mtime_ns == sft
+
+
+@needs_cuda
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_gpu_runs_every_stage_and_reward_and_a_cpu_opens_the_result(
+    do, small_run, tmp_path, dtype
+):
+    flags = small_run | dict(device="cuda", dtype=dtype, recompute=True, sft_dropout=0.05)
+    prompted = dict(name="prompted", judge=small_run["helper"], controls=0, prompted=["base"])
+    for changes in ({}, {"steps": 3}, {"reward": "sim"}, {"reward": "logprob"}, prompted):
+        do(train_rl.main, tmp_path, **flags | changes)
+    for name, steps in dict(turing=3, sim=2, logprob=2, prompted=2).items():
+        log = read_rows(tmp_path / name / "metrics.jsonl")
+        assert len(log) == steps and log[0]["kl"] < 1e-7 < max(row["grad_norm"] for row in log)
+    assert len(read_json(tmp_path / "eval/results.json")["systems"]) == 7
+    assert Simulator(tmp_path, device="cpu").reply("Hello", "Hi")
 
 
 def test_a_run_killed_in_every_stage_ends_as_an_unbroken_one(do, small_run, finished, tmp_path):

@@ -3,19 +3,16 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from naive import naive_logprobs, random_ids, with_adapter
+from naive import DEVICES, naive_logprobs, needs_cuda, random_ids, with_adapter
 from tiny import VOCAB
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import cpu
 import lora
 import sample as sampler
-from attention import causal_attention, fused
+from attention import causal_attention
 from sample import Sampling, pick, sample
 from shared_prompt import pack_prompts, prefill, score
-
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-DEVICES = ["cpu", pytest.param("cuda", marks=needs_cuda)]
 
 
 def ragged():
@@ -58,23 +55,28 @@ def test_a_row_scores_the_same_alone_and_in_a_ragged_batch(tiny, device, dtype, 
     assert all(p.grad.isfinite().all() and p.grad.any() for p in lora.parameters(model).values())
 
 
-def in_pieces(q, k, v):
-    return causal_attention(q, list(zip(k.split(170), v.split(170), strict=True)))
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.02)])
+def test_attention_equals_a_dense_mask(device, dtype, tolerance):
+    sizes = [(1, 1), (300, 300), (130, 1100)]  # new tokens, keys
+    runs = [
+        [torch.randn(n, h, 8, requires_grad=True) for n, h in ((new, 6), (keys, 2), (keys, 2))]
+        for new, keys in sizes
+    ]
 
+    def dense(q, k, v):
+        mask = torch.ones(len(q), len(k), dtype=torch.bool).tril(len(k) - len(q))
+        q, k, v = (x.transpose(0, 1) for x in (q, k, v))
+        return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(0, 1)
 
-@pytest.mark.parametrize("attend", [in_pieces, fused])
-@pytest.mark.parametrize(("new", "keys"), [(1, 1), (300, 300), (130, 1100)])
-def test_each_attention_path_equals_a_dense_mask(attend, new, keys):
-    q, k, v = (
-        torch.randn(n, h, 8, requires_grad=True) for n, h in ((new, 6), (keys, 2), (keys, 2))
-    )
-    mask = torch.ones(new, keys, dtype=torch.bool).tril(keys - new)
-    heads_first = (x.transpose(0, 1) for x in (q, k, v))
-    expected = F.scaled_dot_product_attention(*heads_first, mask, enable_gqa=True).transpose(0, 1)
-    found, grad = attend(q, k, v), torch.randn_like(q)
-    torch.testing.assert_close(found, expected)
-    gradients = [torch.autograd.grad(x, (q, k, v), grad) for x in (found, expected)]
-    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+    expected = torch.cat([dense(*run) for run in runs])
+    moved = [[x.to(device, dtype) for x in run] for run in runs]
+    calls = [((len(q),), list(zip(k.split(170), v.split(170), strict=True))) for q, k, v in moved]
+    found = causal_attention(torch.cat([q for q, _, _ in moved]), calls).float().cpu()
+    grad = torch.randn_like(found)
+    ours, right = ([x, *torch.autograd.grad(x, sum(runs, []), grad)] for x in (found, expected))
+    for a, b in zip(ours, right, strict=True):
+        assert (a - b).norm() <= tolerance * (b.norm() + 1)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -176,8 +178,26 @@ def test_the_samplers_logprobs_equal_the_trainers(tiny, monkeypatch, device, dty
     torch.testing.assert_close(sampled, trained.logprobs, atol=tolerance, rtol=0)
 
 
-def test_samples_stop_on_each_id_and_do_not_depend_on_the_batch(tiny):
-    model, prompts = with_adapter(tiny), [random_ids(n) for n in (3, 40, 9, 17, 5, 60)]
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_long_decoding_writes_what_the_textbook_pass_would(tiny, device):
+    """Long enough for the cache to grow, while rows finish and whole prompts are dropped."""
+    model, prompts = with_adapter(tiny, device=device), [random_ids(n) for n in (3, 40, 9, 17, 5)]
+    how = Sampling(300, {11, 12, 13, 14}, group=3)
+    groups = sample(model, prompts, range(5), how, 50, 9999)
+    lengths = sorted(len(c.ids) for group in groups for c in group)
+    assert lengths[len(lengths) // 2] < 256 < lengths[-1]
+    for seed, (prompt, group) in enumerate(zip(prompts, groups, strict=True)):
+        uniforms = torch.rand(3, 300, generator=torch.Generator().manual_seed(seed)).to(device)
+        for draws, c in zip(uniforms, group, strict=True):
+            logits = model(torch.tensor([prompt + c.ids], device=device))[0, len(prompt) - 1 : -1]
+            agree = pick(logits, draws[: len(c.ids)], how).cpu() == torch.tensor(c.ids)
+            assert (~agree).sum() <= 1  # a draw may fall within rounding of a boundary
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_samples_stop_on_each_id_and_do_not_depend_on_the_batch(tiny, device):
+    model = with_adapter(tiny, device=device)
+    prompts = [random_ids(n) for n in (3, 40, 9, 17, 5, 60)]
     stops = set(range(0, VOCAB, 8))
     how = Sampling(20, stops, group=2)
     together = sample(model, prompts, range(6), how, 999, 9999)
