@@ -57,8 +57,10 @@ def test_a_row_scores_the_same_alone_and_in_a_ragged_batch(tiny, device, dtype, 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.02)])
-def test_attention_equals_a_dense_mask(device, dtype, tolerance):
-    sizes = [(1, 1), (300, 300), (130, 1100)]  # new tokens, keys
+@pytest.mark.parametrize(  # (new tokens, keys); FlashAttention has a special path for single tokens
+    "sizes", [[(1, 1), (300, 300), (130, 1100)], [(1, 9), (1, 1100), (1, 300)]]
+)
+def test_attention_equals_a_dense_mask(device, dtype, tolerance, sizes):
     runs = [
         [torch.randn(n, h, 8, requires_grad=True) for n, h in ((new, 6), (keys, 2), (keys, 2))]
         for new, keys in sizes
