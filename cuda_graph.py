@@ -9,6 +9,10 @@ import torch
 from torch import Tensor
 
 
+def can_record(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
 class Replayed:
     """A function of tensors, recorded the second time that it gets the same shapes in a row.
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 import cpu
-from cuda_graph import Replayed
+from cuda_graph import Replayed, can_record
 from group_cache import GroupCache
 from model import Transformer
 from shared_prompt import Ids, Prefix, pack_prompts, prefill
@@ -62,7 +62,7 @@ def decode(
     how: Sampling,
 ) -> list[list[Completion]]:
     """A group for each prompt. Its random numbers come from its own seed, whatever the batch."""
-    device, group, on_gpu = model.device, how.group, model.device.type == "cuda"
+    device, group, on_gpu = model.device, how.group, can_record(model.device)
     generators = (torch.Generator().manual_seed(seed) for seed in seeds)
     uniforms = torch.cat([torch.rand(group, how.max_tokens, generator=g) for g in generators])
     uniforms = uniforms.to(device)  # (B * G, T)

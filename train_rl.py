@@ -50,15 +50,7 @@ def grpo_step(
 ) -> Row:
     reference = lora.without(policy)  # without its RL adapter, it is the SFT policy
     policy, reference = cpu.speed_up(policy), cpu.with_fast_norms(reference)  # only for speed
-
-    # The update goes through the prompts in parts that fit in memory. It needs the same pass over
-    # them as sampling does, so for the first few parts we make that pass now and keep its graph.
-    # A lean graph is slower and half the size. `kept_tokens` of 0 keeps none, so needs no lean one.
-    room = [how.group * how.max_tokens] * len(prompts)
-    parts = list(pack_prompts(prompts, cfg.batch_tokens, room))
-    policy.lean = 0 < cfg.kept_tokens < sum(map(len, prompts))
-    early = [part for part in parts if sum(map(len, prompts[: part.stop])) <= 2 * cfg.kept_tokens]
-    kept = [prefill(policy, prompts[part]) for part in early]
+    parts, kept = prefill_early(policy, prompts, how, cfg)  # likewise
 
     # 1. Sample a group of completions for each prompt.
     groups = sample(policy, prompts, seeds, how, cfg.batch_tokens, cfg.cache_tokens, chain(*kept))
@@ -82,6 +74,21 @@ def grpo_step(
 
     # 4. Divide by the number of those tokens, and step.
     return training.apply_gradients(optimizer, sums, cfg.max_grad_norm)
+
+
+def prefill_early(
+    policy: Transformer, prompts: list[Ids], how: Sampling, cfg: Config
+) -> tuple[list[slice], list[list[Prefix]]]:
+    """Parts of the prompts that fit in memory, and the first few parts' passes, with their graphs.
+
+    Sampling and the update need the same pass over a prompt, so one that is kept serves both.
+    """
+    room = [how.group * how.max_tokens] * len(prompts)
+    parts = list(pack_prompts(prompts, cfg.batch_tokens, room))
+    # A lean graph is slower and half the size. `kept_tokens` of 0 keeps none, so needs no lean one.
+    policy.lean = 0 < cfg.kept_tokens < sum(map(len, prompts))
+    early = [part for part in parts if sum(map(len, prompts[: part.stop])) <= 2 * cfg.kept_tokens]
+    return parts, [prefill(policy, prompts[part]) for part in early]
 
 
 def per_token(values: Tensor, groups: Groups) -> Tensor:

@@ -1,11 +1,14 @@
 """The shared-prompt primitive and the sampler, against one full row for each continuation."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.nn.functional as F
 from naive import DEVICES, naive_logprobs, needs_cuda, random_ids, with_adapter
 from tiny import VOCAB
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import cpu
 import lora
@@ -180,14 +183,43 @@ def test_the_samplers_logprobs_equal_the_trainers(tiny, monkeypatch, device, dty
     torch.testing.assert_close(sampled, trained.logprobs, atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_a_long_decoding_writes_what_the_textbook_pass_would(tiny, device):
+class Tape(TorchDispatchMode):
+    """A CUDA graph's rules, on a CPU: the same operators on the same memory, and no Python."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        assert isinstance(result, torch.Tensor | list | tuple), "a graph cannot read a value"
+        self.calls.append((operator, args, kwargs or {}, result))
+        return result
+
+    def replay(self):
+        for operator, args, kwargs, result in self.calls:
+            results = tree_leaves(result), tree_leaves(operator(*args, **kwargs))
+            for old, new in zip(*results, strict=True):
+                if old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+
+
+@pytest.mark.parametrize("device", [*DEVICES, "taped"])
+def test_a_long_decoding_writes_what_the_textbook_pass_would(tiny, monkeypatch, device):
     """Long enough for the cache to grow, while rows finish and whole prompts are dropped."""
+    tapes, taped = [], device == "taped"
+    if taped:
+        device = "cpu"
+        monkeypatch.setattr(sampler, "can_record", lambda _: True)
+        monkeypatch.setattr(torch.cuda, "CUDAGraph", Tape)
+        monkeypatch.setattr(torch.cuda, "graph", lambda tape, **_: tapes.append(tape) or tape)
+        monkeypatch.setattr(torch.cuda, "device", nullcontext)
     model, prompts = with_adapter(tiny, device=device), [random_ids(n) for n in (3, 40, 9, 17, 5)]
     how = Sampling(300, {11, 12, 13, 14}, group=3)
     groups = sample(model, prompts, range(5), how, 50, 9999)
     lengths = sorted(len(c.ids) for group in groups for c in group)
     assert lengths[len(lengths) // 2] < 256 < lengths[-1]
+    assert not taped or 3 <= len(tapes) <= 5  # at the start, on each halving, and on growing
     for seed, (prompt, group) in enumerate(zip(prompts, groups, strict=True)):
         uniforms = torch.rand(3, 300, generator=torch.Generator().manual_seed(seed)).to(device)
         for draws, c in zip(uniforms, group, strict=True):
