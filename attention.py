@@ -6,64 +6,48 @@ of those, H = K * R, D head size.
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import accumulate, chain
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from model import native_dtype
-
-BLOCK = 128  # new tokens at a time, without the fused kernel
+BLOCK = 128  # new tokens at a time, on a CPU
 ALIGN = 32  # tokens are padded to a multiple: a ragged end slows softmax and products
 Lengths = tuple[int, ...]
-# The lengths of one run of new tokens, or of one of `bundles`, whose runs do not see each other;
-# and the pieces of keys and values that they attend to, which end to end are (S, K, D).
-Call = tuple[Lengths, Sequence[Sequence[Tensor]]]
 
 
-def has_fused_kernel(x: Tensor) -> bool:
-    native = x.is_cuda and x.dtype == torch.bfloat16 == native_dtype(x.device)
-    return native and torch.backends.cuda.is_flash_attention_available()
-
-
-def bundles(lengths: list[int], like: Tensor) -> list[Lengths]:
-    """A group's continuations, as the calls to make. Short ones share a block, if there are any."""
+def bundles(lengths: list[int], device: torch.device) -> list[Lengths]:
+    """A group's continuations, as the calls to make. On a CPU, short ones share a block."""
     calls: list[Lengths] = []
     for length in lengths:
-        if calls and sum(calls[-1]) + length <= BLOCK and not has_fused_kernel(like):
+        if calls and device.type != "cuda" and sum(calls[-1]) + length <= BLOCK:
             calls[-1] += (length,)
         else:
             calls.append((length,))
     return calls
 
 
-def causal_attention(q: Tensor, calls: Sequence[Call]) -> Tensor:
-    """The queries (T, H, D) of all the calls, end to end, give (T, H, D)."""
-    sizes = tuple(sum(bundle) for bundle, _ in calls)
-    if has_fused_kernel(q):
-        return fused(q, sizes, [pieces for _, pieces in calls])
-    mixed = [
-        Blockwise.apply(bundle, queries, *(k for k, _ in pieces), *(v for _, v in pieces))
-        for queries, (bundle, pieces) in zip(q.split(sizes), calls, strict=True)
-    ]
-    return torch.cat(mixed) if len(mixed) > 1 else mixed[0]
+def causal_attention(q: Tensor, pieces: Sequence[Sequence[Tensor]], bundle: Lengths = ()) -> Tensor:
+    """q (T, H, D) over pieces of keys and values, which end to end are (S, K, D), gives (T, H, D).
+
+    The new tokens are one run, or one of `bundles`, whose runs do not see each other.
+    """
+    keys, values = zip(*pieces, strict=True)
+    if q.is_cuda:
+        return fused(q, torch.cat(keys), torch.cat(values))
+    return Blockwise.apply(bundle, q, *keys, *values)
 
 
-def fused(q: Tensor, sizes: Lengths, runs: list[Sequence[Sequence[Tensor]]]) -> Tensor:
-    """FlashAttention, once for all the runs. It is told where each starts, and builds no mask."""
-    k, v = map(torch.cat, zip(*chain(*runs), strict=True))
-    seen = tuple(sum(len(keys) for keys, _ in pieces) for pieces in runs)
-    layout = starts(sizes, q.device), starts(seen, q.device), max(sizes), max(seen)
-    options = dict(dropout_p=0.0, is_causal=True, return_debug_mask=False)
-    return torch.ops.aten._flash_attention_forward(q, k, v, *layout, **options)[0]
+def fused(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """One kernel, told of the mask by a flag. For T < S, only CUDA has such a kernel."""
+    from torch.nn.attention.bias import causal_lower_right  # a slow import
 
-
-@lru_cache(maxsize=16)  # every layer asks, and a copy to the GPU waits for it
-@torch.inference_mode(False)  # a pass with gradients may ask next
-def starts(lengths: Lengths, device: torch.device) -> Tensor:
-    return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
+    mask = causal_lower_right(len(q), len(k))
+    # Not all of the kernels take grouped heads.
+    k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))  # (1, H, tokens, D)
+    return F.scaled_dot_product_attention(q, k, v, mask)[0].transpose(0, 1)
 
 
 @lru_cache(maxsize=256)

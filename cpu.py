@@ -12,25 +12,23 @@ from cpu_layers import FastAttention, FastHead, FastMLP, FastNorm
 from model import Block, Transformer, native_dtype
 
 MOST_BYTES = 4 << 30  # of weights; beyond that, a copy could be what exhausts the memory
-GPU_SHARE = 0.25  # the same limit on a GPU, as a share of its memory
 
 
 def has_twin(model: Transformer) -> bool:
     dtype, kernels = model.lm_head.weight.dtype, torch.backends.cpu.get_cpu_capability()
-    on_x86 = torch.backends.mkldnn.is_available() and kernels.startswith("AVX")
-    room = MOST_BYTES if model.device.type == "cpu" and on_x86 else 0
-    if model.device.type == "cuda":
-        room = int(GPU_SHARE * torch.cuda.get_device_properties(model.device).total_memory)
     return (
-        dtype in (torch.float32, native_dtype(model.device))
-        and sum(weight.nbytes for weight in model.parameters()) <= room
+        model.device.type == "cpu"
+        and torch.backends.mkldnn.is_available()
+        and kernels.startswith("AVX")
+        and dtype in (torch.float32, native_dtype(model.device))
+        and sum(weight.nbytes for weight in model.parameters()) <= MOST_BYTES
         and not any(a.training and a.dropout for a in lora.adapters(model).values())
     )
 
 
 def with_fast_norms(model: Transformer) -> Transformer:
     """Swap in the twin's norms. That copies no weights, and makes a model round as a twin does."""
-    if model.device.type == "cpu" and has_twin(model):
+    if has_twin(model):
         for name, module in list(model.named_modules()):
             if isinstance(module, nn.RMSNorm) and module.weight.all():  # its gradient divides by it
                 model.set_submodule(name, FastNorm(module))

@@ -19,15 +19,13 @@ ROWS = 1536  # in the MLP at a time: an allocator maps each very large tensor af
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """F.linear by oneDNN, which also takes a weight that is already packed. No gradient."""
-    if x.is_cuda:
-        return F.linear(x, weight, bias)
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
 @cache
-def dither(count: int, device: torch.device) -> Tensor:
+def dither(count: int) -> Tensor:
     generator = torch.Generator().manual_seed(0)
-    return torch.randint(1 << 16, (count,), generator=generator, dtype=torch.int32).to(device)
+    return torch.randint(1 << 16, (count,), generator=generator, dtype=torch.int32)
 
 
 def merged_weight(adapter: LoRA) -> Tensor:
@@ -38,7 +36,7 @@ def merged_weight(adapter: LoRA) -> Tensor:
     weight = adapter.merged_weight()
     if adapter.base.weight.dtype == torch.float32:
         return weight
-    bits = weight.view(torch.int32).add_(dither(weight.numel(), weight.device).view(weight.shape))
+    bits = weight.view(torch.int32).add_(dither(weight.numel()).view(weight.shape))
     return bits.bitwise_right_shift_(16).to(torch.int16).view(torch.bfloat16)
 
 
@@ -50,9 +48,7 @@ class Fused:
         bases = [adapter.base for adapter in adapters] or projections
         weights = [merged_weight(a) for a in adapters] or [base.weight for base in bases]
         weight = torch.cat(weights) if len(weights) > 1 else weights[0]  # (O, I)
-        self.packed = (
-            weight if weight.is_cuda else torch.ops.mkldnn._reorder_linear_weight(weight, 16)
-        )
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(weight, 16)
         self.bias = None if bases[0].bias is None else torch.cat([base.bias for base in bases])
         self.widths = [base.out_features for base in bases]
         self.factors: list[Tensor] = []  # A (r, I) and B (O, r), which pass gradients on
@@ -122,7 +118,7 @@ class FastMLP(nn.Module):
         return self.down.value(F.silu(gate).mul_(up))
 
     def forward(self, x: Tensor, lean: bool) -> Tensor:
-        if len(x) > ROWS and not x.is_cuda:
+        if len(x) > ROWS:
             return torch.cat([self(rows, lean) for rows in x.split(ROWS)])
         if self.down.factors and torch.is_grad_enabled():
             return MLPFunction.apply(self, lean, x, *self.gate_up.factors, *self.down.factors)

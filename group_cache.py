@@ -6,7 +6,7 @@ Axes: B prompts, G samples a prompt, L rows still writing, S cached tokens, K ke
 R query heads for each of those, D head size.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import torch
 import torch.nn.functional as F
@@ -16,19 +16,16 @@ from attention import ALIGN
 from model import Transformer
 from shared_prompt import Prefix
 
+GROWTH = 16  # decoding steps that the cache makes room for at a time
+
 
 class GroupCache:
     def __init__(
-        self,
-        model: Transformer,
-        prefixes: Iterable[Prefix],
-        lengths: list[int],
-        group: int,
-        growth: int,
+        self, model: Transformer, prefixes: Iterable[Prefix], lengths: list[int], group: int
     ) -> None:
-        """It makes room for `growth` steps at a time. A prefix that is copied in can be freed."""
+        """The prefixes may come one by one, so that each is freed once it is copied in."""
         shape, like = model.shape, model.lm_head.weight
-        self.group, self.growth, self.used = group, growth, max(lengths)
+        self.group, self.used = group, max(lengths)
         self.heads = (shape.kv_heads, shape.heads // shape.kv_heads)  # K, R
         size = (len(lengths), shape.kv_heads, self.next_size(), shape.head_size)  # (B, K, S, D)
         self.layers = [[like.new_zeros(size), like.new_zeros(size)] for _ in range(shape.layers)]
@@ -42,39 +39,36 @@ class GroupCache:
         self.prompt_of, self.sample_of = rows // group, rows % group  # (L,)
 
     def next_size(self) -> int:
-        size = self.used + self.growth * self.group
+        size = self.used + GROWTH * self.group
         return size + -size % ALIGN
 
-    def advance(self) -> tuple[Tensor, ...]:
-        """Open the next step's slots, and return the layout that `attend` needs in every layer."""
+    def advance(self) -> None:
+        """Open the next step's slots, and work out what every layer will need."""
         if self.used + self.group > self.mask.size(2):
             room = self.next_size() - self.mask.size(2)
             self.mask = F.pad(self.mask, (0, room), value=-torch.inf)
             for layer in self.layers:
                 layer[:] = (F.pad(x, (0, 0, 0, room)) for x in layer)
-        slots = self.used + self.sample_of
-        self.mask[self.prompt_of, self.sample_of, slots] = 0
+        self.slots = self.used + self.sample_of
+        self.mask[self.prompt_of, self.sample_of, self.slots] = 0
         self.used += self.group
         kv_heads, repeats = self.heads
         mask = self.mask[:, None, :, None].expand(-1, kv_heads, -1, repeats, -1)  # (B, K, G, R, S)
-        bias = mask.flatten(0, 1).flatten(1, 2)  # (B * K, G * R, S)
+        self.bias = mask.flatten(0, 1).flatten(1, 2)  # (B * K, G * R, S)
         # Where each live query lies in the (B, K, G, R) grid, and the reverse. A finished
         # sample's places get query 0, and nothing reads their results.
         places = torch.arange(mask[..., 0].numel(), device=mask.device).view(mask.shape[:-1])
-        place_of = places[self.prompt_of, :, self.sample_of].flatten()  # (L * K * R,)
-        query_at = torch.zeros_like(places).flatten()
-        query_at[place_of] = torch.arange(len(place_of), device=mask.device)
-        return slots, bias, place_of, query_at
+        self.place_of = places[self.prompt_of, :, self.sample_of].flatten()  # (L * K * R,)
+        self.query_at = torch.zeros_like(places).flatten()
+        self.query_at[self.place_of] = torch.arange(len(self.place_of), device=mask.device)
 
-    def attend(
-        self, layout: Sequence[Tensor], layer: int, q: Tensor, k: Tensor, v: Tensor
-    ) -> Tensor:
-        (slots, bias, place_of, query_at), (keys, values) = layout, self.layers[layer]
-        keys[self.prompt_of, :, slots], values[self.prompt_of, :, slots] = k, v
-        queries = q.flatten(0, 1).index_select(0, query_at).view(len(bias), -1, q.size(2))
-        scores = queries.mul_(q.size(2) ** -0.5).bmm(keys.flatten(0, 1).mT).add_(bias)
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        (keys, values), size = self.layers[layer], q.size(2)
+        keys[self.prompt_of, :, self.slots], values[self.prompt_of, :, self.slots] = k, v
+        queries = q.flatten(0, 1).index_select(0, self.query_at).view(len(self.bias), -1, size)
+        scores = queries.mul_(size**-0.5).bmm(keys.flatten(0, 1).mT).add_(self.bias)
         mixed = scores.softmax(dim=-1).bmm(values.flatten(0, 1))  # (B * K, G * R, D)
-        return mixed.flatten(0, 1).index_select(0, place_of).view(q.shape)
+        return mixed.flatten(0, 1).index_select(0, self.place_of).view(q.shape)
 
     def keep(self, rows: Tensor) -> None:
         """Drop finished rows. Finished prompts are copied out only when they are half of all."""

@@ -178,8 +178,7 @@ class Transformer(nn.Module):
         Only keys and values are needed of a prompt, so `keys_only` skips most of the last layer.
         """
         x = self.embed_tokens(ids)  # (N, C)
-        self.frequencies = self.frequencies.to(self.device)  # once: a CUDA graph cannot copy it
-        angles = positions[:, None, None] * self.frequencies  # (N, 1, D/2)
+        angles = positions[:, None, None] * self.frequencies.to(self.device)  # (N, 1, D/2)
         cos = torch.cat([angles.cos(), angles.cos()], dim=-1).to(x.dtype)
         sin = torch.cat([-angles.sin(), angles.sin()], dim=-1).to(x.dtype)
         cache, cut_short = [], self.layers[-1] if keys_only else None

@@ -5,7 +5,6 @@ Axes: B prompts, G samples a prompt, L rows still writing, T new tokens, V vocab
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice
 
 import torch
@@ -13,7 +12,6 @@ from torch import Tensor
 from tqdm import tqdm
 
 import cpu
-from cuda_graph import Replayed, can_record
 from group_cache import GroupCache
 from model import Transformer
 from shared_prompt import Ids, Prefix, pack_prompts, prefill
@@ -62,47 +60,33 @@ def decode(
     how: Sampling,
 ) -> list[list[Completion]]:
     """A group for each prompt. Its random numbers come from its own seed, whatever the batch."""
-    device, group, on_gpu = model.device, how.group, can_record(model.device)
+    device, group = model.device, how.group
     generators = (torch.Generator().manual_seed(seed) for seed in seeds)
     uniforms = torch.cat([torch.rand(group, how.max_tokens, generator=g) for g in generators])
     uniforms = uniforms.to(device)  # (B * G, T)
-    # On a GPU spare work is nearly free, but each new shape must be recorded again. So there the
-    # cache grows seldom, and finished rows write on until they are half of all.
-    growth, spare = (min(256, how.max_tokens), 0.5) if on_gpu else (16, 0.0)
-    cache = GroupCache(model, prefixes, [len(prompt) - 1 for prompt in prompts], group, growth)
-
-    def next_logits(tokens: Tensor, positions: Tensor, *layout: Tensor) -> Tensor:
-        hidden, _ = model.run(tokens, positions, partial(cache.attend, layout))
-        return model.lm_head(hidden).float()  # (L, V)
-
-    step = Replayed(next_logits) if on_gpu else next_logits
+    cache = GroupCache(model, prefixes, [len(prompt) - 1 for prompt in prompts], group)
     starts = torch.tensor([[prompt[-1], len(prompt) - 1] for prompt in prompts], device=device)
     tokens, positions = starts.repeat_interleave(group, dim=0).T
     stop_ids = torch.tensor(list(how.stop_ids), dtype=torch.long, device=device)
-    written = torch.zeros(uniforms.shape, dtype=torch.long, device=device)
+    written = torch.full(uniforms.shape, -1, device=device)
     live = torch.arange(len(written), device=device)
-    done = torch.zeros_like(live, dtype=torch.bool)
     for time in range(how.max_tokens):
-        logits = step(tokens, positions[live] + time, *cache.advance())
+        cache.advance()
+        hidden, _ = model.run(tokens, positions[live] + time, cache.attend)
+        logits = model.lm_head(hidden).float()  # (L, V)
         if how.presence_penalty:
             seen = written[live, :time]
             logits.scatter_(1, seen, logits.gather(1, seen) - how.presence_penalty)
         written[live, time] = tokens = pick(logits, uniforms[live, time], how)
-        done |= (tokens[:, None] == stop_ids).any(dim=1)
-        if (finished := int(done.sum())) == len(live):
-            break
-        if finished > spare * len(live):
-            cache.keep(~done)
-            tokens, live, done = tokens[~done], live[~done], done[~done]
-    completions = [up_to_stop(row, how.stop_ids) for row in written.tolist()]
+        going = ~torch.isin(tokens, stop_ids)
+        if not going.all():
+            tokens, live = tokens[going], live[going]
+            if len(live) == 0:
+                break
+            cache.keep(going)
+    rows = [[token for token in row if token >= 0] for row in written.tolist()]
+    completions = [Completion(ids, ids[-1] in how.stop_ids) for ids in rows]
     return [completions[start : start + group] for start in range(0, len(completions), group)]
-
-
-def up_to_stop(ids: Ids, stop_ids: Collection[int]) -> Completion:
-    for length, token in enumerate(ids, 1):
-        if token in stop_ids:
-            return Completion(ids[:length], stopped=True)
-    return Completion(ids, stopped=False)
 
 
 @torch.no_grad()

@@ -77,8 +77,9 @@ def prefill(model: Transformer, prompts: Sequence[Ids]) -> list[Prefix]:
         return runs
 
     def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        runs = zip(lengths, whole(k), whole(v), strict=True)
-        return causal_attention(q, [((length,), [seen]) for length, *seen in runs])
+        runs = zip(q.split(lengths), whole(k), whole(v), strict=True)
+        mixed = [causal_attention(queries, [seen]) for queries, *seen in runs]
+        return torch.cat(mixed) if len(mixed) > 1 else mixed[0]
 
     _, cache = model.run(*lay_out(model, fresh, shared), attend, keys_only=True)
     layers = [list(zip(whole(k), whole(v), strict=True)) for k, v in cache]
@@ -97,14 +98,18 @@ def hidden_states(
     calls = [
         (prefix, bundle)
         for prefix, group in zip(prefixes, groups, strict=True)
-        for bundle in bundles([len(ids) for ids in group], model.lm_head.weight)
+        for bundle in bundles([len(ids) for ids in group], model.device)
     ]
     sizes = [sum(bundle) for _, bundle in calls]
 
     def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        runs = zip(calls, k.split(sizes), v.split(sizes), strict=True)
-        seen = [(bundle, [prefix.cache[layer], own]) for (prefix, bundle), *own in runs]
-        return causal_attention(q, seen)
+        runs = zip(calls, q.split(sizes), k.split(sizes), v.split(sizes), strict=True)
+        return torch.cat(
+            [
+                causal_attention(queries, [prefix.cache[layer], own], bundle)
+                for (prefix, bundle), queries, *own in runs
+            ]
+        )
 
     return model.run(*lay_out(model, inputs, [len(prefix) for prefix, _ in pairs]), attend)[0]
 

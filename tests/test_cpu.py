@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 import torch
-from naive import DEVICES, naive_logprobs, needs_cuda, random_ids, with_adapter
+from naive import naive_logprobs, random_ids, with_adapter
 from tiny import write_checkpoint
 
 import cpu
@@ -27,7 +27,7 @@ def logprobs_and_gradient(model, logprobs_of, cases):
     found = []
     for prompt, ids in cases:
         found.append(logprobs_of(prompt, ids))
-        (found[-1] @ torch.linspace(-1, 2, len(ids), device=model.device)).backward()
+        (found[-1] @ torch.linspace(-1, 2, len(ids))).backward()
     return torch.cat(found), torch.cat([p.grad.flatten() for p in lora.parameters(model).values()])
 
 
@@ -37,10 +37,9 @@ def through(model):
 
 @pytest.mark.parametrize("saving", [None, "lean", "recompute"])
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3"])
-@pytest.mark.parametrize("device", DEVICES)
-def test_the_twin_has_the_textbook_values_and_gradient(tmp_path, monkeypatch, kind, saving, device):
+def test_the_twin_has_the_textbook_values_and_gradient(tmp_path, monkeypatch, kind, saving):
     monkeypatch.setattr(cpu_layers, "ROWS", 100)  # so that the longer prompt goes in pieces
-    model = with_adapter(write_checkpoint(tmp_path, kind), device=device)
+    model = with_adapter(write_checkpoint(tmp_path, kind))
     for name, weight in model.named_parameters():
         if name.endswith(("norm.weight", "bias")):
             weight.data += 0.3 * torch.randn_like(weight)
@@ -54,11 +53,9 @@ def test_the_twin_has_the_textbook_values_and_gradient(tmp_path, monkeypatch, ki
     torch.testing.assert_close(found, expected, atol=3e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize(
-    "device", [pytest.param("cpu", marks=needs_bf16), pytest.param("cuda", marks=needs_cuda)]
-)
-def test_in_bf16_the_twin_is_about_as_close_to_fp32_as_the_model_is(tiny, device):
-    exact, model = (with_adapter(tiny, dtype, device) for dtype in (torch.float32, torch.bfloat16))
+@needs_bf16
+def test_in_bf16_the_twin_is_about_as_close_to_fp32_as_the_model_is(tiny):
+    exact, model = with_adapter(tiny), with_adapter(tiny, torch.bfloat16)
     cases = [(random_ids(140), random_ids(40)) for _ in range(4)]
     truth = logprobs_and_gradient(exact, through(exact), cases)
     plain = logprobs_and_gradient(model, through(model), cases)

@@ -96,7 +96,7 @@ def test_huge_log_ratios_leave_loss_and_gradient_finite():
 def test_the_step_has_the_naive_loss_and_gradient_however_it_is_batched(
     tiny, monkeypatch, budgets, twin, device
 ):
-    if not twin:  # as with a large model
+    if not twin:  # as on a GPU, or with a large model
         monkeypatch.setattr(train_rl.cpu, "has_twin", lambda _: False)
     policy, seen = with_adapter(tiny, device=device), []
     prompts = [random_ids(n) for n in (30, 5, 60)]

@@ -1,19 +1,16 @@
 """The shared-prompt primitive and the sampler, against one full row for each continuation."""
 
-from contextlib import nullcontext
-
 import pytest
 import torch
 import torch.nn.functional as F
 from naive import DEVICES, naive_logprobs, needs_cuda, random_ids, with_adapter
 from tiny import VOCAB
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import cpu
 import lora
 import sample as sampler
-from attention import causal_attention
+from attention import causal_attention, fused
 from sample import Sampling, pick, sample
 from shared_prompt import pack_prompts, prefill, score
 
@@ -58,28 +55,22 @@ def test_a_row_scores_the_same_alone_and_in_a_ragged_batch(tiny, device, dtype, 
     assert all(p.grad.isfinite().all() and p.grad.any() for p in lora.parameters(model).values())
 
 
+def in_pieces(q, k, v):
+    return causal_attention(q, list(zip(k.split(170), v.split(170), strict=True)))
+
+
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("attend", [in_pieces, fused])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.02)])
-@pytest.mark.parametrize(  # (new tokens, keys); FlashAttention has a special path for single tokens
-    "sizes", [[(1, 1), (300, 300), (130, 1100)], [(1, 9), (1, 1100), (1, 300)]]
-)
-def test_attention_equals_a_dense_mask(device, dtype, tolerance, sizes):
-    runs = [
-        [torch.randn(n, h, 8, requires_grad=True) for n, h in ((new, 6), (keys, 2), (keys, 2))]
-        for new, keys in sizes
-    ]
-
-    def dense(q, k, v):
-        mask = torch.ones(len(q), len(k), dtype=torch.bool).tril(len(k) - len(q))
-        q, k, v = (x.transpose(0, 1) for x in (q, k, v))
-        return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(0, 1)
-
-    expected = torch.cat([dense(*run) for run in runs])
-    moved = [[x.to(device, dtype) for x in run] for run in runs]
-    calls = [((len(q),), list(zip(k.split(170), v.split(170), strict=True))) for q, k, v in moved]
-    found = causal_attention(torch.cat([q for q, _, _ in moved]), calls).float().cpu()
+@pytest.mark.parametrize(("new", "keys"), [(1, 1), (1, 300), (300, 300), (130, 1100)])
+def test_each_attention_path_equals_a_dense_mask(device, attend, dtype, tolerance, new, keys):
+    qkv = [torch.randn(n, h, 8, requires_grad=True) for n, h in ((new, 6), (keys, 2), (keys, 2))]
+    mask = torch.ones(new, keys, dtype=torch.bool).tril(keys - new)
+    heads_first = (x.transpose(0, 1) for x in qkv)
+    expected = F.scaled_dot_product_attention(*heads_first, mask, enable_gqa=True).transpose(0, 1)
+    found = attend(*(x.to(device, dtype) for x in qkv)).float().cpu()
     grad = torch.randn_like(found)
-    ours, right = ([x, *torch.autograd.grad(x, sum(runs, []), grad)] for x in (found, expected))
+    ours, right = ([x, *torch.autograd.grad(x, qkv, grad)] for x in (found, expected))
     for a, b in zip(ours, right, strict=True):
         assert (a - b).norm() <= tolerance * (b.norm() + 1)
 
@@ -183,43 +174,14 @@ def test_the_samplers_logprobs_equal_the_trainers(tiny, monkeypatch, device, dty
     torch.testing.assert_close(sampled, trained.logprobs, atol=tolerance, rtol=0)
 
 
-class Tape(TorchDispatchMode):
-    """A CUDA graph's rules, on a CPU: the same operators on the same memory, and no Python."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        result = operator(*args, **kwargs or {})
-        assert isinstance(result, torch.Tensor | list | tuple), "a graph cannot read a value"
-        self.calls.append((operator, args, kwargs or {}, result))
-        return result
-
-    def replay(self):
-        for operator, args, kwargs, result in self.calls:
-            results = tree_leaves(result), tree_leaves(operator(*args, **kwargs))
-            for old, new in zip(*results, strict=True):
-                if old.data_ptr() != new.data_ptr():
-                    old.copy_(new)
-
-
-@pytest.mark.parametrize("device", [*DEVICES, "taped"])
-def test_a_long_decoding_writes_what_the_textbook_pass_would(tiny, monkeypatch, device):
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_long_decoding_writes_what_the_textbook_pass_would(tiny, device):
     """Long enough for the cache to grow, while rows finish and whole prompts are dropped."""
-    tapes, taped = [], device == "taped"
-    if taped:
-        device = "cpu"
-        monkeypatch.setattr(sampler, "can_record", lambda _: True)
-        monkeypatch.setattr(torch.cuda, "CUDAGraph", Tape)
-        monkeypatch.setattr(torch.cuda, "graph", lambda tape, **_: tapes.append(tape) or tape)
-        monkeypatch.setattr(torch.cuda, "device", nullcontext)
     model, prompts = with_adapter(tiny, device=device), [random_ids(n) for n in (3, 40, 9, 17, 5)]
     how = Sampling(300, {11, 12, 13, 14}, group=3)
     groups = sample(model, prompts, range(5), how, 50, 9999)
     lengths = sorted(len(c.ids) for group in groups for c in group)
     assert lengths[len(lengths) // 2] < 256 < lengths[-1]
-    assert not taped or 3 <= len(tapes) <= 5  # at the start, on each halving, and on growing
     for seed, (prompt, group) in enumerate(zip(prompts, groups, strict=True)):
         uniforms = torch.rand(3, 300, generator=torch.Generator().manual_seed(seed)).to(device)
         for draws, c in zip(uniforms, group, strict=True):
