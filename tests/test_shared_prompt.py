@@ -190,6 +190,13 @@ def test_a_long_decoding_writes_what_the_textbook_pass_would(tiny, device):
             assert (~agree).sum() <= 1  # a draw may fall within rounding of a boundary
 
 
+@pytest.mark.parametrize("cache_tokens", [9999, 130])  # one batch, or batches of two
+def test_prompts_computed_beforehand_give_the_same_samples(tiny, cache_tokens):
+    model, prompts = with_adapter(tiny), [random_ids(n) for n in (3, 40, 9, 17, 5)]
+    job = model, prompts, range(5), Sampling(8, group=2), 999, cache_tokens
+    assert sample(*job, ready=prefill(model, prompts[:3])) == sample(*job)
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_samples_stop_on_each_id_and_do_not_depend_on_the_batch(tiny, device):
     model = with_adapter(tiny, device=device)
