@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
-Messages = list[dict[str, str]]
+type Messages = list[dict[str, str]]
 
 # Text such as "<|im_end|>" inside a message must not become the control token. We break it with
 # this non-character; the tokenizer looks for control tokens first, and only then removes it.
@@ -34,6 +34,8 @@ class Chat:
         self.tokenizer = Tokenizer.from_str(
             json.dumps(spec | {"truncation": None, "padding": None})
         )
+        if hasattr(self.tokenizer, "compile"):  # 1.0; beside transformers, pip installs 0.23
+            self.tokenizer = self.tokenizer.compile()
         controls = [re.escape(token["content"]) for token in spec["added_tokens"]]
         self.controls = re.compile(f"(?={'|'.join(controls) or '(?!)'})(.)", re.DOTALL)
 
@@ -44,7 +46,7 @@ class Chat:
             if (value := settings.get(name))
         }
         file = folder / "chat_template.jinja"
-        source = file.read_text("utf-8") if file.exists() else settings.get("chat_template")
+        source = file.read_text() if file.exists() else settings.get("chat_template")
         if not isinstance(source, str) or "eos_token" not in self.special:
             raise ValueError(f"{folder} has no chat template or end token: use an instruct model")
         sandbox = ImmutableSandboxedEnvironment(
@@ -85,5 +87,5 @@ class Chat:
 
     @cached_property
     def newline_ids(self) -> set[int]:
-        texts = self.tokenizer.decode_batch([[i] for i in range(self.tokenizer.get_vocab_size())])
-        return {token for token, text in enumerate(texts) if "\n" in text}
+        tokens = range(self.tokenizer.get_vocab_size())
+        return {token for token in tokens if "\n" in self.tokenizer.decode([token])}

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-Row = dict[str, Any]
+type Row = dict[str, Any]
 MAX_LINE_BYTES = 8 * 2**20
 
 
@@ -23,7 +23,9 @@ def located(where: object) -> Iterator[None]:
         raise ValueError(f"{where}: not UTF-8 text; save it as UTF-8") from None
     except json.JSONDecodeError as error:
         raise ValueError(f"{where}: not valid JSON ({error.msg}, column {error.colno})") from None
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise ValueError(f"{where}: nested too deeply") from None
+    except ValueError as error:
         raise ValueError(f"{where}: {error}") from None
 
 

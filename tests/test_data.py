@@ -228,7 +228,7 @@ def test_history_is_earlier_than_every_target(build, tmp_path):
         (b'{"user_id": 1, "messages": [{"role": "narrator", "content": "x"}]}', "narrator"),
         (b'{"user_id": 1, "messages": [], "timestamp": "01/02/2024"}', "01/02/2024"),
         (b'{"user_id": "caf\xe9"}', "UTF-8"),
-        (b"[" * 100_000, "recursion"),
+        (b"[" * 100_000, "nested too deeply"),
         (b"x" * (MAX_LINE_BYTES + 9), "limit"),
     ],
     ids=range(8),

@@ -1,6 +1,5 @@
 """Using a trained policy: the simulator, the export, and the installed command."""
 
-import json
 import os
 import subprocess
 import sys
@@ -11,6 +10,7 @@ import pytest
 import torch
 import transformers
 from naive import random_ids
+from safetensors.torch import load_file
 from tiny import ROOT, as_flags, run_script
 
 from export import export
@@ -94,7 +94,7 @@ def test_both_exports_give_the_trained_policys_logits(finished, small_run, tmp_p
     assert "<the message to answer>" in tokenizer.apply_chat_template(messages, tokenize=False)
 
 
-def test_the_wheel_keeps_to_one_folder_and_runs_outside_the_checkout(small_run, tmp_path):
+def test_the_wheel_keeps_to_one_folder_and_gives_the_same_run(small_run, finished, tmp_path):
     pip, site = [sys.executable, "-m", "pip", "-q"], tmp_path / "site"
     subprocess.run(
         [*pip, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, ROOT], check=True
@@ -102,12 +102,16 @@ def test_the_wheel_keeps_to_one_folder_and_runs_outside_the_checkout(small_run, 
     (wheel,) = tmp_path.glob("*.whl")
     tops = {name.split("/")[0] for name in zipfile.ZipFile(wheel).namelist()}
     assert {top for top in tops if not top.endswith(".dist-info")} == {"turing_rl"}
-    subprocess.run([*pip, "install", "--no-deps", "--target", site, wheel], check=True)
+    # transformers holds the tests to tokenizers 0.23, but a user without it gets 1.0.
+    packages = [wheel, "tokenizers>=1", "--constraint", ROOT / "requirements.txt"]
+    subprocess.run([*pip, "install", "--no-deps", "--target", site, *packages], check=True)
     elsewhere = dict(cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}, check=True)
     subprocess.run(
         [site / "bin/turing-rl", "train_rl", "--domain", "reddit", *as_flags(small_run)],
         **elsewhere,
     )
-    assert (
-        json.loads((tmp_path / "runs/reddit/eval/results.json").read_text())["steps"]["turing"] == 2
-    )
+    made = tmp_path / "runs/reddit"
+    assert read_json(made / "turing/stage.json")["packages"]["tokenizers"].startswith("1.")
+    assert read_json(made / "eval/results.json")["steps"]["turing"] == 2
+    ours, theirs = (load_file(out / "turing/checkpoint.safetensors") for out in (made, finished))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
