@@ -11,10 +11,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+lazy from torch.nn.attention.bias import causal_lower_right  # a slow import
 
 BLOCK = 128  # new tokens at a time, on a CPU
 ALIGN = 32  # tokens are padded to a multiple: a ragged end slows softmax and products
-Lengths = tuple[int, ...]
+type Lengths = tuple[int, ...]
 
 
 def bundles(lengths: list[int], device: torch.device) -> list[Lengths]:
@@ -41,8 +42,6 @@ def causal_attention(q: Tensor, pieces: Sequence[Sequence[Tensor]], bundle: Leng
 
 def fused(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """One kernel, told of the mask by a flag. For T < S, only CUDA has such a kernel."""
-    from torch.nn.attention.bias import causal_lower_right  # a slow import
-
     mask = causal_lower_right(len(q), len(k))
     # Not all of the kernels take grouped heads.
     k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))

@@ -10,7 +10,7 @@ class Cache:
     def __init__(self, folder: Path) -> None:
         self.path = folder / "cache.sqlite"
 
-    def connect(self) -> "closing[sqlite3.Connection]":
+    def connect(self) -> closing[sqlite3.Connection]:
         db = sqlite3.connect(self.path)
         db.execute("CREATE TABLE IF NOT EXISTS result (key PRIMARY KEY, value)")
         return closing(db)

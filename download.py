@@ -53,7 +53,7 @@ def locate(source: str) -> Path:
     if match := re.fullmatch(r"convokit:(\w+)", source):
         name = f"{match[1]}.corpus.zip"
         groupings = fetch(f"{CONVOKIT}/subreddit-groupings.txt", cached("subreddit-groupings.txt"))
-        bucket = bucket_of(match[1], groupings.read_text("utf-8"))
+        bucket = bucket_of(match[1], groupings.read_text())
         return fetch(f"{CONVOKIT}/corpus-zipped/{bucket}/{name}", cached(name))
     if not Path(source).exists():
         raise ValueError(f"--data {source}: not a file, a folder, convokit:<Subreddit> or prism")

@@ -28,8 +28,8 @@ from prompt import Output, transcript
 from run import Run, make_parser, open_run, plainly, read_record
 from training import sft_finished, steps_done
 
-Replies = dict[str, list[str]]  # for each system, a reply to each row; "real" is one of them
-Table = dict[str, dict[str, list[float]]]  # for each system and measure, a number for each row
+type Replies = dict[str, list[str]]  # for each system, a reply to each row; "real" is one of them
+type Table = dict[str, dict[str, list[float]]]  # for each system and measure, a number for each row
 
 
 def training_judges(run: Run) -> dict[str, set[str]]:

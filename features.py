@@ -17,7 +17,7 @@ from reward import word_overlap, word_runs, words
 from run import Run
 from shared_prompt import Ids, Scores, score_each
 
-Groups = Sequence[Sequence[str]]
+type Groups = Sequence[Sequence[str]]
 
 HABITS = [re.compile(pattern) for pattern in (
     r"^[a-z]", r"^[^\w\s]", r"\w$", r"\.$", r"\?$", r"!$", r"\n", r",", r"[.!?] ", r"!", r"\?",

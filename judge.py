@@ -11,7 +11,7 @@ from files import Row
 from llm_base import LLM, Question, Style, user
 from prompt import show_context, show_history
 
-Groups = Sequence[Sequence[str]]  # the replies to judge, for each row
+type Groups = Sequence[Sequence[str]]  # the replies to judge, for each row
 SCORING = Style(max_tokens=256)
 
 ASSISTANT_REPLIES = (
@@ -58,7 +58,7 @@ class PromptedJudge:
             return not math.isnan(reward.parse_scores(text, counts[at])[0])
 
         answers = self.model.ask([Question(user(text)) for text in prompts], SCORING, usable)
-        return list(map(reward.parse_scores, answers, counts))
+        return list(map(reward.parse_scores, answers, counts, strict=True))
 
     def similarity(self, rows: Sequence[Row], groups: Groups) -> list[list[float]]:
         """One call for each group."""

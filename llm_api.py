@@ -5,7 +5,10 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from importlib.util import find_spec
 from typing import Any, cast
+
+lazy import openai  # optional
 
 from chat import Messages
 from config import flag
@@ -26,15 +29,13 @@ class ApiModel(LLM):
 
     def __init__(self, run: Run, role: str, name: str, url: str) -> None:
         super().__init__(run, role, name)
-        try:
-            import openai
-        except ImportError:
-            raise ValueError(f"{flag(role)}-url needs the API client: pip install openai") from None
+        if not find_spec("openai"):
+            raise ValueError(f"{flag(role)}-url needs the API client: pip install openai")
         try:
             self.options = {"max_completion_tokens": run.cfg.api_tokens} | json.loads(
                 run.cfg.api_options
             )
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             raise ValueError("--api-options must be a JSON object") from None
         self.url, self.identity = url, (url, name, self.options)
         self.key_name = f"{role.upper()}_API_KEY"
@@ -52,8 +53,6 @@ class ApiModel(LLM):
 
     def request(self, messages: Messages, temperature: float) -> Any:
         """One response. The client retries, and obeys Retry-After, except inside an HTTP 200."""
-        import openai
-
         options = {"temperature": temperature} | self.options
         body: Any = {name: value for name, value in options.items() if value is not None}
         for attempt in range(RETRIES + 1):

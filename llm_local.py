@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import batched
 
 import torch
 
@@ -51,8 +52,7 @@ class LocalModel(LLM):
         cfg, keys = self.run.cfg, list(questions)
         stop_ids = self.chat.stop_ids | (self.chat.newline_ids if style.one_line else set())
         how = Sampling(style.max_tokens, stop_ids, temperature=style.temperature)
-        for start in range(0, len(keys), LOCAL_BATCH):
-            batch = keys[start : start + LOCAL_BATCH]
+        for batch in batched(keys, LOCAL_BATCH, strict=False):
             prompts = [self.encode(questions[key]) for key in batch]
             seeds = [seed_of(key) for key in batch]
             groups = sample(self.model, prompts, seeds, how, cfg.batch_tokens, cfg.cache_tokens)

@@ -4,15 +4,12 @@ A and B stay in fp32 whatever the model's dtype, so small updates are not rounde
 """
 
 import copy
-from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from model import Transformer
-
-M = TypeVar("M", bound=nn.Module)
 
 
 class LoRA(nn.Module):
@@ -62,7 +59,7 @@ def merge(model: Transformer) -> None:
         model.set_submodule(name, adapter.base)
 
 
-def without(module: M) -> M:
+def without[M: nn.Module](module: M) -> M:
     """The model as it was before `add`, on the same weights. In RL that is the KL reference."""
     bare = copy.copy(module)
     bare._modules = {

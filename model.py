@@ -18,12 +18,13 @@ import torch.nn.functional as F
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+lazy from huggingface_hub import hf_hub_download, snapshot_download
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3")
 
 # (layer, queries (N, H, D), keys (N, K, D), values (N, K, D)) -> (N, H, D)
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
-KeysValues = tuple[Tensor, Tensor]
+type Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+type KeysValues = tuple[Tensor, Tensor]
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Shape:
     rope: dict[str, Any]
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "Shape":
+    def from_config(cls, config: dict[str, Any]) -> Shape:
         kind = config.get("model_type")
         if kind not in ARCHITECTURES:
             raise ValueError(f"architecture {kind!r} is not supported: use one of {ARCHITECTURES}")
@@ -210,8 +211,6 @@ def checkpoint_folder(name_or_dir: str | Path, revision: str | None = None) -> P
     """A local folder as it is, or a hub model, downloaded once."""
     if Path(name_or_dir).is_dir():
         return Path(name_or_dir)
-    from huggingface_hub import hf_hub_download, snapshot_download
-
     name, files = str(name_or_dir), ["*.json", "*.jinja", "model*.safetensors"]
     try:
         config = Path(hf_hub_download(name, "config.json", revision=revision))

@@ -4,15 +4,12 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from tqdm import tqdm
-
-T = TypeVar("T")
-U = TypeVar("U")
 
 
 def start(device: str) -> None:
@@ -41,30 +38,30 @@ def is_main() -> bool:
     return rank() == 0
 
 
-def share(items: Sequence[T]) -> list[T]:
+def share[T](items: Sequence[T]) -> list[T]:
     """This process's part. `gather` puts the parts together again, in order."""
     world = dist.get_world_size() if dist.is_initialized() else 1
     return list(items[len(items) * rank() // world : len(items) * (rank() + 1) // world])
 
 
-def gather(items: list[T]) -> list[T]:
+def gather[T](items: list[T]) -> list[T]:
     if not dist.is_initialized():
         return items
     parts: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(parts, items)
-    return [item for part in parts for item in part]
+    return [*part for part in parts]
 
 
 def wait() -> None:
     gather([])
 
 
-def on_main(work: Callable[[], T]) -> T:
+def on_main[T](work: Callable[[], T]) -> T:
     """The first process does the work while the others wait, and all get its result."""
     return gather([work()] if is_main() else [])[0]
 
 
-def map_on_main(work: Callable[[list[T]], list[U]], items: list[T]) -> list[U]:
+def map_on_main[T, U](work: Callable[[list[T]], list[U]], items: list[T]) -> list[U]:
     """Send every process's `share` to the first to work on, and hand each its results."""
     everything = gather(items)
     return share(on_main(lambda: work(everything)))
@@ -81,5 +78,5 @@ def say(text: str) -> None:
         tqdm.write(text)
 
 
-def progress(items: Iterable[T], label: str, **options: Any) -> "tqdm[T]":
+def progress[T](items: Iterable[T], label: str, **options: Any) -> tqdm[T]:
     return tqdm(items, desc=label, disable=not is_main(), mininterval=1, delay=1, **options)

@@ -48,7 +48,7 @@ def questions_about(history: list[list[Row]], cfg: Config) -> list[Question]:
 def prepare_personas(run: Run) -> None:
     if run.cfg.representation == "history" or run.has("persona"):
         return
-    rows = (row for split in SPLITS for row in read_rows(run.out / "data" / f"{split}.jsonl"))
+    rows = (*read_rows(run.out / "data" / f"{split}.jsonl") for split in SPLITS)
     histories = {row["user_id"]: row["history"] for row in rows}
     say(f"Writing personas for {len(histories)} users")
     questions = [q for history in histories.values() for q in questions_about(history, run.cfg)]

@@ -12,7 +12,7 @@ from config import Config
 from files import Row
 from sample import Completion
 
-Turns = list[dict[str, str]]
+type Turns = list[dict[str, str]]
 SPEAKERS = {"me": "Me", "op": "OP", "other": "Other", "assistant": "Assistant"}
 INSTRUCTION = "Play the person called Me. Write only their next message."
 INSTRUCTION_WITH_REASONING = "Play the person called Me. Think for one line, then reply."
@@ -66,7 +66,7 @@ def show_context(context: Turns, budget: int) -> str:
 
 def show_history(history: list[Turns], budget: int) -> str:
     """Too long, its turns are clipped; far too long, only the user's own latest words stay."""
-    lengths = [length for turns in history for length in lengths_of(turns)]
+    lengths = [*lengths_of(turns) for turns in history]
     limit = fair_limit(lengths, budget)
     if sum(lengths) <= budget or limit >= 2 * USEFUL_CHARS:
         return "\n\n".join(transcript(turns, limit) for turns in history)

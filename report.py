@@ -91,7 +91,7 @@ def as_text(run: Run, results: Row, rows: list[Row], replies: dict[str, list[str
         "",
         f"{results['rows']} held-out rows of {results['users']} users, with 95% intervals",
     ]
-    lines += ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
+    lines += ["  ".join(map(str.ljust, cells, widths, strict=True)).rstrip() for cells in table]
     return "\n".join(lines + results["notes"])
 
 

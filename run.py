@@ -204,7 +204,7 @@ def open_run(flags: dict[str, Any]) -> Run:
     cfg = settings_for(flags)
     try:
         torch.empty(0, device=cfg.device or "cpu")
-    except (RuntimeError, AssertionError):
+    except RuntimeError, AssertionError:
         raise ValueError(f"--device {cfg.device} is not available to PyTorch here") from None
     keep_freed_memory()
     parallel.start(cfg.device)

@@ -17,7 +17,7 @@ from torch import Tensor
 from attention import ALIGN, bundles, causal_attention
 from model import KeysValues, Transformer
 
-Ids = list[int]
+type Ids = list[int]
 LOGIT_ROWS = 128  # tokens that reach the vocabulary at a time
 SOFTMAX_ROWS = 16  # and of those, that are in fp32 at a time: few enough to stay in a CPU's cache
 GPU_ROWS = 512  # for both, on a GPU, which fewer would leave idle
@@ -46,7 +46,7 @@ class Scores:
 
 def lay_out(model: Transformer, runs: list[Ids], starts: list[int]) -> tuple[Tensor, Tensor]:
     """The ids and positions of several runs of tokens, end to end."""
-    ids = [token for run in runs for token in run]
+    ids = [*run for run in runs]
     positions = [
         start + i for run, start in zip(runs, starts, strict=True) for i in range(len(run))
     ]
@@ -55,7 +55,7 @@ def lay_out(model: Transformer, runs: list[Ids], starts: list[int]) -> tuple[Ten
 
 def common_length(a: Ids, b: Ids) -> int:
     """How much of b can be taken from a, leaving b one token of its own at least."""
-    return len(list(takewhile(bool, map(operator.eq, a, b[:-1]))))
+    return len(list(takewhile(bool, map(operator.eq, a, b[:-1], strict=False))))
 
 
 def shared_lengths(prompts: Sequence[Ids]) -> list[int]:
@@ -122,8 +122,8 @@ def score(
 ) -> Scores:
     """Log-probabilities of each prefix's continuations, without ever holding all their logits."""
     hidden = hidden_states(model, prefixes, groups)
-    continuations = [ids for group in groups for ids in group]
-    targets = torch.tensor([token for ids in continuations for token in ids], device=model.device)
+    continuations = [*group for group in groups]
+    targets = torch.tensor([*ids for ids in continuations], device=model.device)
     size = GPU_ROWS if hidden.is_cuda else LOGIT_ROWS
     pieces = zip(hidden.split(size), targets.split(size), strict=True)
     results = [read_out(model, states, wanted, temperature) for states, wanted in pieces]

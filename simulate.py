@@ -154,7 +154,7 @@ def interact(simulator: Simulator, args: Namespace) -> list[Row]:
                 {"speaker": "me", "text": simulator.reply(turns, args.history, args.persona)}
             )
             print(f"simulated: {printable(turns[-1]['text'])}")
-    except (EOFError, KeyboardInterrupt):
+    except EOFError, KeyboardInterrupt:
         print()
     return [{"turns": turns}]
 

@@ -36,7 +36,7 @@ from scoring import Scorer, check_judge
 from shared_prompt import Ids, Prefix, pack_prompts, prefill, score
 from train_sft import prepare_sft
 
-Groups = list[list[Completion]]  # for each prompt, its samples
+type Groups = list[list[Completion]]  # for each prompt, its samples
 
 
 def grpo_step(

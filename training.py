@@ -23,7 +23,7 @@ from run import Run, read_checkpoint, read_record
 def shuffled(count: int, seed: int, epoch: int, together: int) -> list[int]:
     runs = range(0, count, together)
     starts = random.Random(seed_of(seed, epoch)).sample(runs, len(runs))
-    return [row for start in starts for row in range(start, min(start + together, count))]
+    return [*range(start, min(start + together, count)) for start in starts]
 
 
 def batch_at(step: int, size: int, count: int, seed: int, together: int = 1) -> list[int]:

@@ -16,7 +16,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain, pairwise, zip_longest
+from itertools import batched, chain, pairwise, zip_longest
 from pathlib import Path
 from subprocess import PIPE, STDOUT, Popen
 from typing import Any
@@ -24,12 +24,24 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+# Imports are lazy where they would add to the other contender's memory.
+lazy import datasets
+lazy import peft
+lazy import transformers
+lazy import trl
+
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from chat import Chat
 from config import Config, make_config
 from model import Shape, Transformer, checkpoint_folder, load_model, native_dtype, read_shape
 from run import keep_freed_memory
+lazy import lora
+lazy from files import read_rows
+lazy from prompt import policy_messages
+lazy from sample import Sampling
+lazy from train_rl import grpo_step
+lazy from training import make_optimizer
 
 KL, LR = 0.1, 1e-5
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -82,9 +94,6 @@ def make_prompts(args: argparse.Namespace, chat: Chat) -> list[str]:
     """Fresh prompts for every step: real rows, or random words that are one token each."""
     count, rng = args.prompts * (args.steps + 1), random.Random(0)
     if args.rows:
-        from files import read_rows
-        from prompt import policy_messages
-
         cfg = Config(history_chars=2000, context_chars=2000)
         rows = rng.sample(read_rows(args.rows), count)
         return [chat.render(policy_messages(row, cfg)) for row in rows]
@@ -94,11 +103,6 @@ def make_prompts(args: argparse.Namespace, chat: Chat) -> list[str]:
 
 
 def time_ours(args: argparse.Namespace, cfg: Config, prompts: list[list[int]], laps: Laps) -> None:
-    import lora
-    from sample import Sampling
-    from train_rl import grpo_step
-    from training import make_optimizer
-
     policy = random_model(args) if args.random else load_model(args.model, args.dtype, DEVICE)
     policy.recompute = cfg.recompute
     lora.add(policy, cfg.rank, cfg.alpha)
@@ -108,18 +112,12 @@ def time_ours(args: argparse.Namespace, cfg: Config, prompts: list[list[int]], l
     def reward(groups: Any) -> torch.Tensor:
         return torch.tensor([[free_reward(c.ids) for c in group] for group in groups])
 
-    for start in range(0, len(prompts), args.prompts):
-        batch = range(start, start + args.prompts)
+    for batch in batched(range(len(prompts)), args.prompts, strict=True):
         grpo_step(policy, optimizer, [prompts[i] for i in batch], list(batch), reward, how, cfg)
         laps.mark()
 
 
 def time_trl(args: argparse.Namespace, cfg: Config, prompts: list[str], laps: Laps) -> None:
-    import datasets
-    import peft
-    import transformers
-    import trl
-
     rollouts = args.prompts * args.group
     tuning: dict[str, Any] = {}
     micro_batch = min(8, rollouts)  # TRL's default

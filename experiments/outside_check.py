@@ -9,7 +9,7 @@ context. Needs transformers, and eval.py's generations. Writes outside.json besi
 import argparse
 import sys
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, batched, pairwise
 from pathlib import Path
 
 import torch
@@ -50,12 +50,12 @@ class OutsideReader(Reader):
         seen = ((owner[:, None] == owner) | (owner == 0)).tril()
         positions = [*range(start), *(start + i for n in lengths[1:] for i in range(n))]
         hidden = self.outside.base_model(
-            torch.tensor([[token for run in runs for token in run]]),
+            torch.tensor([[*run for run in runs]]),
             attention_mask=torch.where(seen, 0.0, -torch.inf)[None, None],
             position_ids=torch.tensor([positions]),
         ).last_hidden_state[0, start:]
         everything = self.outside.lm_head(hidden).log_softmax(dim=-1)
-        wanted = torch.tensor([token for reply in group for token in reply])
+        wanted = torch.tensor([*reply for reply in group])
         logprobs = everything.gather(1, wanted[:, None])[:, 0]
         entropies = -(everything.exp() * everything).sum(dim=-1)
         spans = pairwise(accumulate(lengths[1:], initial=0))
@@ -68,8 +68,7 @@ def embed(texts: list[str], name: str) -> Tensor:
     tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModel.from_pretrained(name).eval()
     order = sorted(range(len(texts)), key=lambda at: len(texts[at]))
     means: dict[int, Tensor] = {}
-    for start in range(0, len(order), 32):
-        batch = order[start : start + 32]
+    for batch in batched(order, 32, strict=False):
         chosen = [texts[at] for at in batch]
         inputs = tokenizer(chosen, padding=True, truncation=True, return_tensors="pt")
         states = model(**inputs).last_hidden_state * inputs["attention_mask"][..., None]

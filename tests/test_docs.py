@@ -23,7 +23,7 @@ STAGES = ("data.py", "persona.py", "train_sft.py", "train_rl.py")
 
 
 def blocks(page, languages):
-    return re.findall(rf"^```({languages})\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
+    return re.findall(rf"^```({languages})\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
 @pytest.mark.parametrize(
@@ -52,11 +52,11 @@ def test_commands_and_snippets_run(page, copy, small_run, server, tmp_path, monk
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_flags_and_functions_exist(page):
-    text = page.read_text("utf-8")
+    text = page.read_text()
     for link in re.findall(r"\]\((?!http|#)([^)#]+)", text):
         assert (page.parent / link).exists(), link
     scripts = "".join(
-        path.read_text("utf-8") for path in [*ROOT.glob("*.py"), *ROOT.glob("experiments/*.py")]
+        path.read_text() for path in [*ROOT.glob("*.py"), *ROOT.glob("experiments/*.py")]
     )
     for flag in set(re.findall(r"(?<![\w-])--(?:no-)?([a-z][\w-]*)", text)) - {
         "help",

@@ -161,7 +161,7 @@ def test_validation_rows_are_evaluated_apart_from_the_test_rows(do, copy, finish
 
 def test_what_is_published_holds_no_users_text(finished, tmp_path):
     assert "| turing − sft |" in publish(finished, tmp_path)
-    published = "".join(path.read_text("utf-8") for path in tmp_path.iterdir())
+    published = "".join(path.read_text() for path in tmp_path.iterdir())
     assert "model_detector" in published and "<polyline" in published
     assert not any(
         row["truth"] in published for row in read_rows(finished / "eval/generations.jsonl")

@@ -153,7 +153,7 @@ def test_a_batch_with_nothing_scored_changes_nothing(tiny):
         policy, optimizer, [[1, 2]], [0], lambda _: torch.full((1, 4), NAN), HOW, CFG
     )
     assert all(map(math.isfinite, metrics.values()))
-    assert all(map(torch.equal, before, policy.parameters()))
+    assert all(map(torch.equal, before, policy.parameters(), strict=True))
 
 
 @pytest.mark.parametrize("device", DEVICES)

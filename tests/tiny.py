@@ -74,13 +74,13 @@ def write_checkpoint(folder, kind="qwen3", template="qwen3", seed=0, shard_size=
         if parameter.dim() == 1:  # norms and biases start as ones and zeros, which hide mistakes
             parameter.data += 0.2 * torch.randn_like(parameter)
     model.save_pretrained(folder, max_shard_size=shard_size)
-    (folder / "tokenizer.json").write_text(tokenizer_json(), "utf-8")
+    (folder / "tokenizer.json").write_text(tokenizer_json())
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "bos_token": "<|begin_of_text|>",
         "eos_token": "<|im_end|>",
         "pad_token": "<|im_end|>",
-        "chat_template": (TEMPLATES / f"{template}.jinja").read_text("utf-8"),
+        "chat_template": (TEMPLATES / f"{template}.jinja").read_text(),
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder
