@@ -9,15 +9,15 @@ two splits. Users are renumbered, and their names are not stored.
 import random
 from pathlib import Path
 
-import chat_corpus
-import convokit_corpus
 from config import Config
 from corpus import Conversation, Corpus
 from download import locate
 from files import Row, digest_files, seed_of, write_rows
-from parallel import progress, say
 from reward import words
 from run import SPLITS, Run, command
+lazy import chat_corpus
+lazy import convokit_corpus
+lazy from parallel import progress, say
 
 SAMPLE = Path(__file__).parent / "sample_data"
 SFT_SHARE = 0.4  # of the users who are not test users; the rest are for RL

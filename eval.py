@@ -9,24 +9,24 @@ The training judge's own score is no evidence, so nothing here uses it.
 import math
 from pathlib import Path
 
-import numpy as np
-from safetensors.torch import load, save
-from torch import Tensor
+lazy import numpy as np
+lazy from safetensors.torch import load, save
+lazy from torch import Tensor
 
-import human_test
-import report
 from cache import Cache
 from config import SETTINGS
-from data import prepare_data
-from features import STATISTICS, Reader
 from files import Row, digest, write_json, write_rows
-from generate import generate, temperature_of
-from judge import PromptedJudge, summary, try_controls
-from llm import check_reachable, connect
-from metrics import HASHED, detect, interval, read_replies, surface_features, text_measures
-from prompt import Output, transcript
 from run import Run, make_parser, open_run, plainly, read_record
-from training import sft_finished, steps_done
+lazy import human_test
+lazy import report
+lazy from data import prepare_data
+lazy from features import STATISTICS, Reader
+lazy from generate import generate, temperature_of
+lazy from judge import PromptedJudge, summary, try_controls
+lazy from llm import check_reachable, connect
+lazy from metrics import HASHED, detect, interval, read_replies, surface_features, text_measures
+lazy from prompt import Output, transcript
+lazy from training import sft_finished, steps_done
 
 type Replies = dict[str, list[str]]  # for each system, a reply to each row; "real" is one of them
 type Table = dict[str, dict[str, list[float]]]  # for each system and measure, a number for each row

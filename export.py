@@ -9,19 +9,19 @@ prompt format that the policy was trained on.
 import shutil
 from pathlib import Path
 
-import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
-from torch import Tensor
+lazy import torch
+lazy from safetensors import SafetensorError
+lazy from safetensors.torch import save_file
+lazy from torch import Tensor
 
-import lora
 from files import Row, read_json, write_json
-from generate import temperature_of
-from model import Transformer
-from persona import FIELDS
-from prompt import policy_messages
 from run import Run, make_parser, plainly, settings_for
-from training import add_trained_adapter, check_policy
+lazy import lora
+lazy from generate import temperature_of
+lazy from model import Transformer
+lazy from persona import FIELDS
+lazy from prompt import policy_messages
+lazy from training import add_trained_adapter, check_policy
 
 TOKENIZER_FILES = (
     "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja",

@@ -6,14 +6,14 @@ A small model cannot be trusted with JSON, so each field is a question of its ow
 """
 
 from config import Config
-from data import prepare_data
 from files import Row, read_rows, write_rows
-from llm import connect, write_checked
-from llm_base import Question, user
-from parallel import say
-from prompt import own_turns, show_history
 from reward import shares_run
 from run import SPLITS, Run, command
+lazy from data import prepare_data
+lazy from llm import connect, write_checked
+lazy from llm_base import Question, user
+lazy from parallel import say
+lazy from prompt import own_turns, show_history
 
 COPIED_RUN = 8  # words in a row that make a field a quotation
 

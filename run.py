@@ -16,15 +16,15 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import torch
 from filelock import FileLock, Timeout
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
+lazy import torch
+lazy from safetensors import SafetensorError, safe_open
+lazy from torch import Tensor
 
-import parallel
 from config import SETTINGS, Config, absolute, add_flags, make_config, spell
 from files import Row, digest_files, read_json, read_rows, write_json
-from model import Transformer, checkpoint_folder, load_model, weight_files
+lazy import parallel
+lazy from model import Transformer, checkpoint_folder, load_model, weight_files
 
 FORMAT = 1
 SPLITS = ("sft", "rl", "val", "test")

@@ -13,19 +13,19 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from chat import Chat, Messages
-from chat_corpus import turns_of
 from config import check_url
 from corpus import as_object, as_text
 from files import Row, located, read_lines, seed_of, write_rows
-from generate import temperature_of
-from llm import connect
-from llm_base import Question, Style
-from prompt import SPEAKERS, Turns, policy_prompt, read
-from report import printable
 from run import Run, make_parser, plainly, settings_for
-from sample import Sampling, sample
-from training import load_policy
+lazy from chat import Chat, Messages
+lazy from chat_corpus import turns_of
+lazy from generate import temperature_of
+lazy from llm import connect
+lazy from llm_base import Question, Style
+lazy from prompt import SPEAKERS, Turns, policy_prompt, read
+lazy from report import printable
+lazy from sample import Sampling, sample
+lazy from training import load_policy
 
 ATTEMPTS = 8  # at a well-formed reply
 

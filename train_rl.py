@@ -16,25 +16,25 @@ from collections.abc import Callable
 from functools import partial
 from itertools import chain
 
-import torch
-from torch import Tensor
+lazy import torch  # whatever loads torch is lazy, so that --help answers at once
+lazy from torch import Tensor
 
-import cpu
-import grpo
-import lora
-import parallel
-import training
-from chat import Chat
 from config import Config
-from eval import check_evaluators, evaluate
 from files import Row, seed_of
-from model import Transformer
-from prompt import policy_prompt
 from run import Run, command, read_checkpoint
-from sample import Completion, Sampling, sample
-from scoring import Scorer, check_judge
-from shared_prompt import Ids, Prefix, pack_prompts, prefill, score
-from train_sft import prepare_sft
+lazy import cpu
+lazy import grpo
+lazy import lora
+lazy import parallel
+lazy import training
+lazy from chat import Chat
+lazy from eval import check_evaluators, evaluate
+lazy from model import Transformer
+lazy from prompt import policy_prompt
+lazy from sample import Completion, Sampling, sample
+lazy from scoring import Scorer, check_judge
+lazy from shared_prompt import Ids, Prefix, pack_prompts, prefill, score
+lazy from train_sft import prepare_sft
 
 type Groups = list[list[Completion]]  # for each prompt, its samples
 

@@ -9,24 +9,24 @@ missing run first.
 import math
 import time
 
-import torch
+lazy import torch
 
-import cpu
-import lora
-import parallel
-from chat import Chat
 from config import Config
-from data import prepare_data
 from files import Row, read_rows, seed_of, write_rows
-from llm import check_reachable, connect, write_checked
-from llm_base import Question, user
-from model import Transformer
-from persona import prepare_personas
-from prompt import describe, fit, line, target_ids
 from reward import shares_run, words
 from run import Run, command
-from shared_prompt import Ids, pack_prompts, prefill, score
-from training import Checkpoints, apply_gradients, batch_at, make_optimizer, sft_finished
+lazy import cpu
+lazy import lora
+lazy import parallel
+lazy from chat import Chat
+lazy from data import prepare_data
+lazy from llm import check_reachable, connect, write_checked
+lazy from llm_base import Question, user
+lazy from model import Transformer
+lazy from persona import prepare_personas
+lazy from prompt import describe, fit, line, target_ids
+lazy from shared_prompt import Ids, pack_prompts, prefill, score
+lazy from training import Checkpoints, apply_gradients, batch_at, make_optimizer, sft_finished
 
 LEAKED_RUN = 5  # words in a row that give the reply away
 

@@ -34,10 +34,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from chat import Chat
 from config import Config, make_config
+from files import read_rows
 from model import Shape, Transformer, checkpoint_folder, load_model, native_dtype, read_shape
 from run import keep_freed_memory
 lazy import lora
-lazy from files import read_rows
 lazy from prompt import policy_messages
 lazy from sample import Sampling
 lazy from train_rl import grpo_step

@@ -13,6 +13,7 @@ from naive import random_ids
 from safetensors.torch import load_file
 from tiny import ROOT, as_flags, run_script
 
+from cli import SCRIPTS
 from export import export
 from files import read_json, read_rows
 from model import load_model
@@ -92,6 +93,14 @@ def test_both_exports_give_the_trained_policys_logits(finished, small_run, tmp_p
     messages = read_json(target / "merged/prompt_format.json")["messages"]
     tokenizer = transformers.AutoTokenizer.from_pretrained(target / "merged")
     assert "<the message to answer>" in tokenizer.apply_chat_template(messages, tokenize=False)
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_help_does_not_load_torch(name):
+    command = [sys.executable, "-X", "importtime", ROOT / f"{name}.py", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "usage:" in done.stdout and "config" in imported and "torch" not in imported
 
 
 def test_the_wheel_keeps_to_one_folder_and_gives_the_same_run(small_run, finished, tmp_path):
