@@ -90,7 +90,7 @@ def text_measures(rows: Sequence[Row], replies: Sequence[str]) -> dict[str, list
     lengths = [len(words(reply)) for reply in replies]
     mean_length = sum(lengths) / len(lengths)
     bigrams = [word_runs(reply, 2) for reply in replies]
-    uses = Counter(*found for found in bigrams)
+    uses = Counter(bigram for found in bigrams for bigram in found)
     openers = [tuple(words(reply)[:2]) for reply in replies]
     commonest = Counter(openers).most_common(1)[0][0]
     histories = [" ".join(t["text"] for turns in row["history"] for t in turns) for row in rows]
