@@ -2,6 +2,7 @@
 
 import errno
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -366,3 +367,21 @@ def test_the_saved_adapter_is_the_weighted_mean_of_the_steps(do, small_run, copy
     mean = {key: (2 * path[0][key] + 6 * path[1][key] + 12 * path[2][key]) / 20 for key in path[0]}
     saved = read_checkpoint(copy / "mean/checkpoint.safetensors", "adapter")[1]
     torch.testing.assert_close(saved, mean)
+
+
+# Opens a run, then fills and frees 128 MB again and again, and prints each round's page faults.
+FAULTS = """
+import resource, sys, torch, run
+run.open_run({"out": sys.argv[1], "device": "cpu"})
+for _ in range(12):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    [torch.ones(1 << 20) for _ in range(32)]
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is told to")
+def test_a_command_reuses_the_memory_that_it_frees(tmp_path):
+    printed = subprocess.check_output([sys.executable, "-c", FAULTS, tmp_path], cwd=ROOT)
+    faults = list(map(int, printed.split()[-12:]))
+    assert min(faults[1:]) < faults[0] / 10
